@@ -1,0 +1,3 @@
+//! Tealway's agent.
+
+pub mod settings;

@@ -1,0 +1,61 @@
+//! The agent's settings.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tealway_shared::address::ServerName;
+use tealway_shared::admin::TokenSettings;
+use tealway_shared::discovery::parse_dns_server;
+use tealway_shared::keys::{Fingerprint, KeySource};
+use tealway_shared::net::parse_listen;
+use tealway_shared::settings::{Secret, parse_duration, parse_size};
+
+#[derive(Clone, Debug, PartialEq, clap::Args)]
+pub struct Settings {
+    /// What to publish: NAME=ORIGIN[,OPTION…], such as web=3000 or api=127.0.0.1:8080,bearer=TOKEN
+    // Parsed later, because clap would repeat a bad value, and with it a password.
+    #[arg(value_name = "TUNNEL")]
+    pub tunnels: Vec<Secret>,
+    /// The servers: NAME for SRV, NAME:PORT, or tls://NAME[:PORT] for SSH inside TLS
+    #[arg(long, value_name = "NAME[:PORT]", required = true)]
+    pub server: Vec<ServerName>,
+    /// The key that owns the tunnels; made if missing [default: agent_key in the state folder]
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<KeySource>,
+    /// An OpenSSH certificate for the key [default: the key's path with -cert.pub, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub certificate: Option<PathBuf>,
+    /// The servers' host key [default: the one met first, remembered in the state folder]
+    #[arg(long, value_name = "SHA256:…")]
+    pub host_key: Vec<Fingerprint>,
+    /// Where the key and pinned host keys are kept [default: ~/.local/state/tealway]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// DNS server to ask, instead of the system's
+    #[arg(long, value_name = "ADDR", value_parser = parse_dns_server)]
+    pub dns: Option<SocketAddr>,
+    /// Where /healthz, /readyz, /metrics and /v1 are served [default: nowhere]
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
+    pub admin: Option<SocketAddr>,
+    #[command(flatten)]
+    pub token: TokenSettings,
+    /// What operators see this agent called [default: the host's name]
+    #[arg(long, value_name = "TEXT")]
+    pub label: Option<String>,
+    /// Take all new traffic from older agents that have the same key and tunnel names
+    #[arg(long)]
+    pub replace: bool,
+    /// An http:// or socks5:// proxy to reach the servers through [default: HTTPS_PROXY]
+    #[arg(long, value_name = "URL")]
+    pub proxy: Option<Secret>,
+    /// Certificate authorities for a tls:// server, instead of the system's
+    #[arg(long, value_name = "FILE")]
+    pub server_ca: Option<PathBuf>,
+    /// After SIGTERM, when the agent exits whatever it still carries
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
+    pub drain_timeout: Duration,
+    /// How much a link carries in one direction before its keys are renewed; at most 1GiB
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    pub rekey_after: usize,
+}

@@ -1,0 +1,5 @@
+//! Tealway's tunnel server.
+
+mod preevy;
+pub mod settings;
+mod tls;

@@ -1,0 +1,195 @@
+//! The admin port that every long-running command has.
+
+pub mod client;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::{HeaderValue, Method, Request, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::registry::Registry;
+use serde::Serialize;
+use subtle::ConstantTimeEq;
+use tokio::net::TcpListener;
+
+use crate::lobby::Lobby;
+use crate::settings::Secret;
+use crate::{keys, net, text};
+
+const MAX_CONNECTIONS: usize = 256;
+const MAX_BODY: usize = 64 << 10;
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub type Response = http::Response<Full<Bytes>>;
+
+/// What a process offers on its admin port.
+pub trait Admin: Send + Sync + 'static {
+    /// For `/readyz`.
+    fn ready(&self) -> bool;
+
+    /// For `/metrics`, as [`metrics_text`] writes it.
+    fn metrics(&self) -> String;
+
+    /// Answers an authorised request under `/v1`. `None` is a 404.
+    fn call(&self, method: &Method, path: &str, body: Bytes)
+    -> impl Future<Output = Option<Response>> + Send;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
+pub struct TokenSettings {
+    /// Bearer token for /v1 on the admin port; needed unless that is on loopback
+    #[arg(long, value_name = "TOKEN")]
+    pub admin_token: Option<Secret>,
+    /// File that holds the admin token
+    #[arg(long, value_name = "FILE")]
+    pub admin_token_file: Option<PathBuf>,
+}
+
+impl TokenSettings {
+    pub fn load(&self) -> Result<Option<Secret>> {
+        let (None, Some(path)) = (&self.admin_token, &self.admin_token_file) else {
+            return Ok(self.admin_token.clone());
+        };
+        let token =
+            text::read(path).map_err(|error| keys::unreadable(path, &error)).context("--admin-token-file")?;
+        ensure!(
+            !token.trim().is_empty(),
+            "--admin-token-file: {} is empty; put a token in it",
+            path.display()
+        );
+        Ok(Some(Secret::new(token.trim())))
+    }
+}
+
+/// Serves `admin` until the future is dropped.
+pub async fn serve(listener: TcpListener, token: Option<Secret>, admin: Arc<impl Admin>) {
+    let on_loopback = listener.local_addr().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+    let guard = Arc::new(Guard { token, on_loopback });
+    // Silent connections give way to new ones, or they could fail a liveness probe.
+    let lobby = Lobby::new(MAX_CONNECTIONS);
+    loop {
+        let (socket, _) = net::accept(&listener).await;
+        let _ = socket.set_nodelay(true);
+        let (guard, admin, seat) = (guard.clone(), admin.clone(), lobby.enter(Default::default()));
+        tokio::spawn(async move {
+            let service =
+                service_fn(|request| async { Ok::<_, Infallible>(answer(&guard, &*admin, request).await) });
+            let connection = hyper::server::conn::http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(READ_TIMEOUT)
+                .max_buf_size(MAX_BODY)
+                .serve_connection(TokioIo::new(socket), service);
+            seat.evicted().run_until_cancelled(connection).await;
+        });
+    }
+}
+
+pub fn json(status: StatusCode, value: &impl Serialize) -> Response {
+    let mut body = serde_json::to_vec(value).unwrap_or_default();
+    body.push(b'\n');
+    respond(status, "application/json", body)
+}
+
+/// The body `{"error": message}`, which [`client`] turns back into the message.
+pub fn error(status: StatusCode, message: impl std::fmt::Display) -> Response {
+    json(status, &serde_json::json!({ "error": message.to_string() }))
+}
+
+/// A registry in Prometheus's classic text format, which every scraper and `promtool` read.
+pub fn metrics_text(registry: &Registry) -> String {
+    let mut open_metrics = String::new();
+    let _ = prometheus_client::encoding::text::encode_registry(&mut open_metrics, registry);
+    // OpenMetrics describes a counter without its `_total`, and has units; nothing else differs.
+    let mut classic = String::with_capacity(open_metrics.len());
+    let mut lines = open_metrics.lines().filter(|line| !line.starts_with("# UNIT")).peekable();
+    while let Some(line) = lines.next() {
+        let counter = lines.peek().and_then(|next| next.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+        match counter {
+            Some(name) => {
+                classic += &line.replacen(name, &format!("{name}_total"), 1);
+                classic += &format!("\n# TYPE {name}_total counter");
+                lines.next();
+            }
+            None => classic += line,
+        }
+        classic.push('\n');
+    }
+    classic
+}
+
+/// Whether a `Host` header names this machine by address or as `localhost`, which a page that has
+/// rebound its own DNS name to loopback cannot do.
+pub fn is_local_host(host: &HeaderValue) -> bool {
+    http::uri::Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<std::net::IpAddr>().is_ok()
+    })
+}
+
+struct Guard {
+    token: Option<Secret>,
+    on_loopback: bool,
+}
+
+impl Guard {
+    fn refusal<B>(&self, request: &Request<B>) -> Option<Response> {
+        let headers = request.headers();
+        let reason = match &self.token {
+            Some(token) => {
+                let given = headers.get(AUTHORIZATION).and_then(|v| v.as_bytes().strip_prefix(b"Bearer "));
+                let digest = keys::sha256(given.unwrap_or_default());
+                if digest.ct_eq(&keys::sha256(token.expose().as_bytes())).into() {
+                    return None;
+                }
+                "send the admin token as `Authorization: Bearer TOKEN`"
+            }
+            None if !self.on_loopback => "the admin port is not on loopback, so /v1 needs --admin-token",
+            None if headers.contains_key(ORIGIN) || !headers.get(HOST).is_none_or(is_local_host) => {
+                return Some(error(StatusCode::FORBIDDEN, "web pages may not use the admin port"));
+            }
+            None => return None,
+        };
+        let mut response = error(StatusCode::UNAUTHORIZED, reason);
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        Some(response)
+    }
+}
+
+async fn answer(guard: &Guard, admin: &impl Admin, request: Request<Incoming>) -> Response {
+    let not_found = || error(StatusCode::NOT_FOUND, "try /healthz, /readyz, /metrics or /v1/status");
+    match request.uri().path() {
+        "/healthz" => respond(StatusCode::OK, "text/plain", "ok\n"),
+        "/readyz" if admin.ready() => respond(StatusCode::OK, "text/plain", "ready\n"),
+        "/readyz" => respond(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not ready\n"),
+        "/metrics" => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", admin.metrics()),
+        path if path.starts_with("/v1/") => {
+            if let Some(refusal) = guard.refusal(&request) {
+                return refusal;
+            }
+            let (head, body) = request.into_parts();
+            let Ok(Ok(body)) =
+                tokio::time::timeout(READ_TIMEOUT, Limited::new(body, MAX_BODY).collect()).await
+            else {
+                return error(StatusCode::BAD_REQUEST, "the body is too large or too slow");
+            };
+            admin.call(&head.method, head.uri.path(), body.to_bytes()).await.unwrap_or_else(not_found)
+        }
+        _ => not_found(),
+    }
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

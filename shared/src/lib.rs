@@ -1,0 +1,18 @@
+//! What Tealway's server, agent and reconciler agree on.
+
+pub mod address;
+pub mod admin;
+pub mod discovery;
+pub mod greeting;
+pub mod handoff;
+pub mod keys;
+pub mod lobby;
+pub mod names;
+pub mod net;
+pub mod settings;
+pub mod signals;
+pub mod status;
+pub mod text;
+
+/// The release that this binary belongs to.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,122 @@
+//! The commands, and how one run's settings are gathered.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tealway_shared::settings;
+
+use crate::commands;
+use crate::logging::LogSettings;
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("TEALWAY_COMMIT"), ")");
+
+const EXAMPLES: &str = "\
+Examples:
+  tealway demo                                    see it all work on this machine
+  tealway pair --config pair.toml                 run blue and green on one host
+  tealway agent --server t.example.com web=3000   publish port 3000
+
+Each setting comes from a flag, else TEALWAY_<FLAG>, else the --config file, else its default.";
+
+/// Self-hosted tunnels that are upgraded without a failed request
+#[derive(Parser)]
+#[command(name = "tealway", version = VERSION, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Settings file, in TOML or YAML, with a key for each flag
+    #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    logs: LogSettings,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the whole system on this machine, with a live upgrade
+    Demo(Box<commands::demo::Args>),
+    /// Write keys and commented settings for a pair or an agent
+    Init(Box<commands::init::Args>),
+    /// Publish local services through every server
+    Agent(Box<commands::agent::Args>),
+    /// Run one tunnel server
+    Server(Box<commands::server::Args>),
+    /// Run blue, green and a selector on one host
+    Pair(Box<commands::pair::Args>),
+    /// Run upgrades and failover inside a Kubernetes cluster
+    Controller(Box<commands::controller::Args>),
+    /// Show every server, and whether the gate is open
+    Status(Box<commands::status::Args>),
+    /// Send traffic to the other colour, through the gate
+    Switch(Box<commands::switch::Args>),
+    /// Roll the standby to a new version, then switch to it
+    Upgrade(Box<commands::upgrade::Args>),
+    /// Go back to the previous version
+    Rollback(Box<commands::rollback::Args>),
+    /// Print the DNS records to publish, and check what DNS answers
+    Dns(Box<commands::dns::Args>),
+    /// Find the first broken step between an agent and its URL, or in a cluster
+    Doctor(Box<commands::doctor::Args>),
+    /// Show a pair or a cluster live, in a browser
+    Dashboard(Box<commands::dashboard::Args>),
+    /// Print a shell's completion script
+    Completions(commands::completions::Args),
+}
+
+impl Command {
+    pub async fn run(self, context: Context) -> Result<ExitCode> {
+        match self {
+            Self::Demo(args) => commands::demo::run(*args, context).await,
+            Self::Init(args) => commands::init::run(*args, context).await,
+            Self::Agent(args) => commands::agent::run(*args, context).await,
+            Self::Server(args) => commands::server::run(*args, context).await,
+            Self::Pair(args) => commands::pair::run(*args, context).await,
+            Self::Controller(args) => commands::controller::run(*args, context).await,
+            Self::Status(args) => commands::status::run(*args, context).await,
+            Self::Switch(args) => commands::switch::run(*args, context).await,
+            Self::Upgrade(args) => commands::upgrade::run(*args, context).await,
+            Self::Rollback(args) => commands::rollback::run(*args, context).await,
+            Self::Dns(args) => commands::dns::run(*args, context).await,
+            Self::Doctor(args) => commands::doctor::run(*args, context).await,
+            Self::Dashboard(args) => commands::dashboard::run(*args, context).await,
+            Self::Completions(args) => commands::completions::run(&args),
+        }
+    }
+}
+
+/// What a command may need beyond its own settings.
+pub struct Context {
+    /// The command's settings as they were given, for [`settings::repeat`].
+    pub matches: ArgMatches,
+    pub config: Option<PathBuf>,
+}
+
+pub struct Invocation {
+    pub command: Command,
+    pub logs: LogSettings,
+    pub context: Context,
+}
+
+impl Invocation {
+    /// Reads the arguments, the environment and the settings file. Calling it again is a reload.
+    pub fn load() -> Result<Self> {
+        let arguments: Vec<_> = std::env::args_os().collect();
+        let environment = |name: &str| std::env::var(name).ok();
+        let arguments = settings::complete(&Cli::command(), arguments, &environment, borrowed_settings)?;
+        let matches = Cli::command().try_get_matches_from(arguments)?;
+        let Cli { command, config, logs } = Cli::from_arg_matches(&matches)?;
+        let matches = matches.subcommand().map(|(_, matches)| matches.clone()).unwrap_or_default();
+        Ok(Self { command, logs, context: Context { matches, config } })
+    }
+}
+
+/// Commands that work on a pair or an agent can be given its settings file.
+fn borrowed_settings(command: &str) -> &'static [&'static str] {
+    match command {
+        "status" | "switch" | "upgrade" | "rollback" | "dashboard" | "dns" => &["pair"],
+        "doctor" => &["agent", "pair"],
+        _ => &[],
+    }
+}

@@ -1,0 +1,6 @@
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args, _: crate::cli::Context) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`tealway pair` is not built yet")
+}

@@ -1,0 +1,42 @@
+//! The command line: parse, load settings, call a crate, print.
+
+mod cli;
+mod commands;
+mod logging;
+
+use std::process::ExitCode;
+
+use cli::{Command, Invocation};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let invocation = match Invocation::load() {
+        Ok(invocation) => invocation,
+        Err(error) => match error.downcast::<clap::Error>() {
+            Ok(usage) => usage.exit(),
+            Err(error) => return fail(&error, 2),
+        },
+    };
+    run(invocation).unwrap_or_else(|error| fail(&error, 1))
+}
+
+fn run(Invocation { command, logs, context }: Invocation) -> anyhow::Result<ExitCode> {
+    logging::start(&logs);
+    tealway_shared::net::raise_descriptor_limit();
+    let mut runtime = match command {
+        Command::Server(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let outcome = runtime.block_on(command.run(context));
+    // Tasks are dropped, which resets their sockets, but a blocked read of a terminal is not waited for.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(500));
+    outcome
+}
+
+fn fail(error: &anyhow::Error, status: u8) -> ExitCode {
+    eprintln!("error: {error:#}");
+    ExitCode::from(status)
+}

@@ -1,0 +1,14 @@
+//! Black-box tests of the binary. They share one test binary, because linking is the slow part.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod edge;
+mod operate;
+mod pair;
+mod preevy;
+mod restarts;
+mod stock;
+mod tunnels;

@@ -1,0 +1,1 @@
+//! Real processes, sockets and DNS for the black-box tests.
