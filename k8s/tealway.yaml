@@ -1,0 +1,423 @@
+---
+# Source: tealway/templates/controller.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tealway-controller
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: controller
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tealway
+      app.kubernetes.io/instance: "tealway"
+      app.kubernetes.io/component: controller
+
+---
+# Source: tealway/templates/servers.yaml
+# Retired pods are left out: a node drain gives them the grace period, and no longer.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tealway
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tealway
+      app.kubernetes.io/instance: "tealway"
+      app.kubernetes.io/component: server
+      state: live
+
+---
+# Source: tealway/templates/controller.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tealway-controller
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: controller
+---
+# Source: tealway/templates/servers.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tealway-authorized-keys
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+data:
+  authorized_keys: ""
+---
+# Source: tealway/templates/controller.yaml
+# Kubernetes cannot limit `create`, or a list by label, to certain names.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tealway-controller
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: controller
+rules:
+  - {apiGroups: [""], resources: [podtemplates], resourceNames: ["tealway"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services], resourceNames: ["tealway"], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [tealway-blue, tealway-green], verbs: [patch]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps, events, secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [tealway-record], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: ["tealway-keys"], verbs: [get]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: ["tealway"], verbs: [get, update]}
+---
+# Source: tealway/templates/controller.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tealway-controller
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: controller
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tealway-controller}
+subjects:
+  - {kind: ServiceAccount, name: tealway-controller}
+---
+# Source: tealway/templates/services.yaml
+# For visitors. The selector is the record of which colour is active: the controller writes it, and it is
+# left out here so that applying this again cannot move traffic.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+  annotations:
+    tealway/host: tealway.localhost
+spec:
+  type: ClusterIP
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
+    - name: ssh
+      port: 2222
+      targetPort: ssh
+---
+# Source: tealway/templates/services.yaml
+# For agents outside the cluster.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway-blue
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    colour: blue
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: server
+    state: live
+    colour: blue
+  ports:
+    - name: ssh
+      port: 2222
+      targetPort: ssh
+---
+# Source: tealway/templates/services.yaml
+# For agents outside the cluster.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway-green
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    colour: green
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: server
+    state: live
+    colour: green
+  ports:
+    - name: ssh
+      port: 2222
+      targetPort: ssh
+---
+# Source: tealway/templates/services.yaml
+# For agents inside the cluster: `--server tealway-agents.NAMESPACE`. A port's name makes its SRV name.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway-agents
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+spec:
+  clusterIP: None
+  # With no address at all, resolvers would cache NXDOMAIN.
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: server
+    state: live
+  ports:
+    - {name: tealway, port: 2222}
+---
+# Source: tealway/templates/services.yaml
+# For the servers, which relay through each other while they start, drain or are retired.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway-peers
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: server
+  ports:
+    - {name: tealway, port: 2222}
+---
+# Source: tealway/templates/services.yaml
+# Nobody dials this. Some network plugins cut the connections of a pod that no Service selects.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tealway-all
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+spec:
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: server
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
+    - name: ssh
+      port: 2222
+      targetPort: ssh
+
+---
+# Source: tealway/templates/controller.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tealway-controller
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+    app.kubernetes.io/component: controller
+spec:
+  replicas: 2
+  # The old controllers stay until a new one works, so a broken image leaves somebody in charge.
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tealway
+      app.kubernetes.io/instance: "tealway"
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tealway
+        app.kubernetes.io/instance: "tealway"
+        app.kubernetes.io/component: controller
+    spec:
+      # The variables for a Service named tealway would be read as settings.
+      enableServiceLinks: false
+      securityContext:
+        fsGroup: 65532
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: tealway
+              app.kubernetes.io/instance: "tealway"
+              app.kubernetes.io/component: controller
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: tealway
+              app.kubernetes.io/instance: "tealway"
+              app.kubernetes.io/component: controller
+      serviceAccountName: tealway-controller
+      containers:
+        - name: controller
+          image: "tealway:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+            - --release=tealway
+            - --admin=:9090
+          env:
+            - name: TEALWAY_POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: admin, containerPort: 9090}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 20m
+              memory: 32Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          # A process that cannot start says why on standard error, which then shows in `tealway status`.
+          terminationMessagePolicy: FallbackToLogsOnError
+---
+# Source: tealway/templates/servers.yaml
+# The controller makes each colour's Deployment from this. A change to `template` is an upgrade,
+# so nothing in it depends on the chart's version.
+apiVersion: v1
+kind: PodTemplate
+metadata:
+  name: tealway
+  labels:
+    app.kubernetes.io/name: tealway
+    app.kubernetes.io/instance: "tealway"
+  annotations:
+    tealway/replicas: "1"
+    tealway/auto-switch: "true"
+    tealway/allow-missing: "0"
+    tealway/overlap: "0s"
+template:
+  metadata:
+    labels:
+      app.kubernetes.io/component: server
+      app.kubernetes.io/instance: tealway
+      app.kubernetes.io/name: tealway
+  spec:
+    # The variables for a Service named tealway would be read as settings.
+    enableServiceLinks: false
+    securityContext:
+      fsGroup: 65532
+      runAsGroup: 65532
+      runAsNonRoot: true
+      runAsUser: 65532
+      seccompProfile:
+        type: RuntimeDefault
+    topologySpreadConstraints:
+      - topologyKey: kubernetes.io/hostname
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: tealway
+            app.kubernetes.io/instance: "tealway"
+            app.kubernetes.io/component: server
+            state: live
+      - topologyKey: topology.kubernetes.io/zone
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: tealway
+            app.kubernetes.io/instance: "tealway"
+            app.kubernetes.io/component: server
+            state: live
+    automountServiceAccountToken: false
+    terminationGracePeriodSeconds: 3605
+    containers:
+      - name: server
+        image: "tealway:0.1.0"
+        imagePullPolicy: IfNotPresent
+        args:
+          - server
+          - --public-url=http://tealway.localhost:8080
+          - --http=:8080
+          - --ssh=:2222
+          - --admin=:9090
+          - --admin-token-file=/etc/tealway/keys/admin_token
+          - --host-key=/etc/tealway/keys/host_key
+          - --authorized-keys=/etc/tealway/grants/authorized_keys
+          - --peers=tealway-peers
+          - --spool-dir=/var/spool/tealway
+          - --drain-timeout=3600s
+        env:
+          - name: TEALWAY_COLOUR
+            valueFrom: {fieldRef: {fieldPath: "metadata.labels['colour']"}}
+        ports:
+          - {name: http, containerPort: 8080}
+          - {name: ssh, containerPort: 2222}
+          - {name: admin, containerPort: 9090}
+        readinessProbe:
+          httpGet: {path: /readyz, port: admin}
+          failureThreshold: 3
+          periodSeconds: 1
+          timeoutSeconds: 2
+        livenessProbe:
+          httpGet: {path: /healthz, port: admin}
+          # A frozen server cannot drain, so it is not given the time to.
+          terminationGracePeriodSeconds: 5
+          failureThreshold: 6
+          periodSeconds: 5
+          timeoutSeconds: 5
+        resources:
+          requests:
+            cpu: 100m
+            memory: 128Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        # A process that cannot start says why on standard error, which then shows in `tealway status`.
+        terminationMessagePolicy: FallbackToLogsOnError
+        # Whole folders, because the kubelet never updates a subPath.
+        volumeMounts:
+          - {name: keys, mountPath: /etc/tealway/keys, readOnly: true}
+          - {name: grants, mountPath: /etc/tealway/grants, readOnly: true}
+          - {name: spool, mountPath: /var/spool/tealway}
+    volumes:
+      - name: keys
+        secret: {secretName: "tealway-keys", defaultMode: 288} # 0440
+      - name: grants
+        configMap: {name: "tealway-authorized-keys"}
+      - name: spool
+        emptyDir: {sizeLimit: "5Gi"}

@@ -1,0 +1,23 @@
+# Google Kubernetes Engine: three passthrough Network Load Balancers, based on backend services.
+service:
+  type: LoadBalancer
+  spec: &spec
+    # Keeps visitors' addresses.
+    externalTrafficPolicy: Local
+  annotations: &annotations
+    cloud.google.com/l4-rbs: enabled
+
+colours:
+  type: LoadBalancer
+  spec: *spec
+  annotations: *annotations
+
+rollout:
+  # The load balancer must see the new colour's nodes pass their health checks before the old ones fail.
+  overlap: 1m
+
+server:
+  # The cluster autoscaler waits ten minutes for a pod, and no longer.
+  drainSeconds: 590
+  settings:
+    drain-quiet: 30s
