@@ -1,0 +1,229 @@
+//! The gate: whether the standby holds every tunnel that the active colour holds.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use tealway_shared::status::{ServerStatus, TunnelStatus};
+use tealway_shared::text::printable;
+
+use crate::status::{Holding, Listing};
+use crate::time::Time;
+use crate::view::{Health, View};
+
+/// A tunnel younger than this may simply not have reached the standby yet.
+const YOUNG_SECS: u64 = 30;
+/// The status stays small however much is missing. The full list is in [`Listing`].
+const MAX_NAMED: usize = 100;
+
+/// What each server holds itself, by server name.
+pub type Lists = BTreeMap<String, Vec<TunnelStatus>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub open: bool,
+    pub from: String,
+    pub to: String,
+    /// When the servers were asked.
+    pub at: Time,
+    /// The instances of `to` that were counted.
+    pub instances: Vec<String>,
+    /// Tunnels on `from`, and how many of them `to` holds.
+    pub tunnels: usize,
+    pub held: usize,
+    /// Faults of the colour as a whole, such as other settings. Only force passes them.
+    pub obstacles: Vec<String>,
+    /// Tunnels that the gate waits for.
+    pub missing: Tunnels,
+    /// Tunnels whose clients can hold just one link. Relay covers them, so they are not waited for.
+    pub single_homed: Tunnels,
+    /// The rest that are not waited for: silent, stepping back, or young and covered by relay.
+    pub excused: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tunnels {
+    pub count: usize,
+    /// The first hundred, by URL.
+    pub named: Vec<Lack>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lack {
+    pub url: String,
+    /// Untrusted text.
+    pub agent: String,
+    pub owner: String,
+}
+
+impl Gate {
+    pub fn passes(&self, allow_missing: usize) -> bool {
+        self.obstacles.is_empty() && self.missing.count <= allow_missing
+    }
+
+    /// One line on what it lacks, safe for a terminal.
+    pub fn summary(&self) -> String {
+        const SHOWN: usize = 3;
+        if let Some(obstacle) = self.obstacles.first() {
+            return printable(obstacle);
+        }
+        let Tunnels { count, named } = &self.missing;
+        if *count == 0 {
+            return format!("{} holds {} of {}", self.to, self.held, plural(self.tunnels, "tunnel"));
+        }
+        let name = |lack: &Lack| format!("{} (agent {})", printable(&lack.url), printable(&lack.agent));
+        let names: Vec<_> = named.iter().take(SHOWN).map(name).collect();
+        let more = if *count > SHOWN { format!(" and {} more", count - SHOWN) } else { String::new() };
+        format!("{} lacks {}: {}{more}", self.to, plural(*count, "tunnel"), names.join(", "))
+    }
+}
+
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Why a registration on the active colour does or does not hold the gate. The worst of a URL's counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    Excused,
+    Held,
+    SingleHomed,
+    Missing,
+}
+
+/// Works the gate out, in time linear in the number of registrations.
+pub fn evaluate(view: &View, lists: &Lists, from: &str, to: &str) -> Gate {
+    let mut obstacles = Vec::from_iter(view.unready(to));
+    let mut side = |servers: Vec<&crate::backend::Server>| {
+        let mut side = Vec::new();
+        for server in servers {
+            match view.answer(server).zip(lists.get(&server.name)) {
+                Some(answers) => side.push(answers),
+                None => obstacles.push(format!("{} has not listed its tunnels", server.name)),
+            }
+        }
+        side
+    };
+    let serving = view.world.servers.iter().filter(|server| {
+        let health = &view.contact(server).health;
+        let may_hold = server.ready && !server.terminating && !matches!(health, Health::Down { .. });
+        server.colour == from && !server.retired && (may_hold || *health == Health::Up)
+    });
+    let (old, new) = (side(serving.collect()), side(view.counted(to).collect()));
+    let mut pairs = old.iter().flat_map(|(old, _)| new.iter().map(move |(new, _)| (*old, *new)));
+    obstacles.extend(pairs.find_map(|(old, new)| difference(old, new)));
+
+    // For each URL, the standby's servers that hold it, and whether the origin answers there.
+    let mut holders: HashMap<&str, Vec<(&str, bool)>> = HashMap::new();
+    for (status, list) in &new {
+        let mut origin_up: HashMap<&str, bool> = HashMap::new();
+        for tunnel in list.iter().filter(|tunnel| !tunnel.silent && !tunnel.stepping_back) {
+            *origin_up.entry(&tunnel.url).or_default() |= !tunnel.origin_down;
+        }
+        for (url, up) in origin_up {
+            holders.entry(url).or_default().push((&status.instance, up));
+        }
+    }
+    let reaches = |server: &ServerStatus, holder: &str| {
+        server.instance == holder || server.peers.iter().any(|peer| peer == holder)
+    };
+    let mut verdicts: HashMap<&str, (Verdict, &TunnelStatus)> = HashMap::new();
+    for (status, list) in &old {
+        let relayed = !new.is_empty() && new.iter().all(|(server, _)| reaches(server, &status.instance));
+        for tunnel in *list {
+            let holders = holders.get(tunnel.url.as_str()).map_or(&[][..], Vec::as_slice);
+            let serves = |server| {
+                holders.iter().any(|&(holder, up)| (up || tunnel.origin_down) && reaches(server, holder))
+            };
+            let verdict = if !holders.is_empty() && new.iter().all(|(server, _)| serves(server)) {
+                Verdict::Held
+            } else if tunnel.silent || tunnel.stepping_back {
+                Verdict::Excused
+            } else if relayed && tunnel.single_homed {
+                Verdict::SingleHomed
+            } else if relayed && tunnel.age_secs < YOUNG_SECS {
+                Verdict::Excused
+            } else {
+                Verdict::Missing
+            };
+            let worst = verdicts.entry(&tunnel.url).or_insert((verdict, tunnel));
+            if verdict > worst.0 {
+                *worst = (verdict, tunnel);
+            }
+        }
+    }
+    let with = |wanted| verdicts.values().filter(move |(verdict, _)| *verdict == wanted).map(|(_, t)| *t);
+    let missing = first_by_url(with(Verdict::Missing).collect());
+    Gate {
+        open: obstacles.is_empty() && missing.count == 0,
+        from: from.to_owned(),
+        to: to.to_owned(),
+        at: view.now,
+        instances: view.instances(to),
+        tunnels: verdicts.len(),
+        held: with(Verdict::Held).count(),
+        obstacles,
+        missing,
+        single_homed: first_by_url(with(Verdict::SingleHomed).collect()),
+        excused: with(Verdict::Excused).count(),
+    }
+}
+
+/// Every registration, with the colours that hold it.
+pub fn listing(view: &View, lists: &Lists) -> Listing {
+    let mut holdings: BTreeMap<(&str, &str), Holding> = BTreeMap::new();
+    for server in &view.world.servers {
+        for tunnel in lists.get(&server.name).into_iter().flatten() {
+            let holding = holdings.entry((&tunnel.url, &tunnel.agent_instance)).or_insert_with(|| Holding {
+                url: tunnel.url.clone(),
+                name: tunnel.name.clone(),
+                owner: tunnel.owner.clone(),
+                agent: tunnel.agent.clone(),
+                agent_instance: tunnel.agent_instance.clone(),
+                client: tunnel.client.clone(),
+                single_homed: true,
+                ..Holding::default()
+            });
+            holding.age_secs = holding.age_secs.max(tunnel.age_secs);
+            holding.single_homed &= tunnel.single_homed;
+            holding.stepping_back |= tunnel.stepping_back;
+            holding.origin_down |= tunnel.origin_down;
+            holding.open_streams += tunnel.open_streams;
+            let counts = !(server.retired || server.terminating || tunnel.silent);
+            if counts && !holding.colours.contains(&server.colour) {
+                holding.colours.push(server.colour.clone());
+                holding.colours.sort();
+            }
+        }
+    }
+    Listing { tunnels: holdings.into_values().collect() }
+}
+
+/// A setting that must be alike on both colours, and is not.
+fn difference(old: &ServerStatus, new: &ServerStatus) -> Option<String> {
+    let (from, to) = (&old.colour, &new.colour);
+    // During a rotation the sets differ, and one key in common is enough.
+    let keys: HashSet<_> = old.host_keys.iter().collect();
+    if old.public_url != new.public_url {
+        Some(format!("{to} has the public URL {}, but {from} has {}", new.public_url, old.public_url))
+    } else if !keys.is_empty() && !new.host_keys.iter().any(|key| keys.contains(key)) {
+        Some(format!("{to} and {from} have no host key in common"))
+    } else if old.grants_digest != new.grants_digest {
+        Some(format!("{to} and {from} have different authorized keys or grants"))
+    } else {
+        None
+    }
+}
+
+fn first_by_url(mut tunnels: Vec<&TunnelStatus>) -> Tunnels {
+    let count = tunnels.len();
+    if count > MAX_NAMED {
+        tunnels.select_nth_unstable_by_key(MAX_NAMED, |tunnel| &tunnel.url);
+        tunnels.truncate(MAX_NAMED);
+    }
+    tunnels.sort_by_key(|tunnel| &tunnel.url);
+    let lack = |t: &TunnelStatus| Lack { url: t.url.clone(), agent: t.agent.clone(), owner: t.owner.clone() };
+    Tunnels { count, named: tunnels.into_iter().map(lack).collect() }
+}

@@ -1,0 +1,270 @@
+//! What a rollout does next. Each step starts from what it finds, so any of them can be repeated.
+
+mod admit;
+mod operation;
+mod retired;
+
+use std::time::Duration;
+
+pub use self::admit::{Wish, admit};
+use crate::backend::{Action, Selector};
+use crate::record::{Operation, Outcome, Phase, Record, Repair};
+use crate::status::Event;
+use crate::view::View;
+
+/// How long the selected colour may take to start, at a first install or after a reboot.
+const BOOT_GRACE: Duration = Duration::from_secs(30);
+const KEPT_OUTCOMES: usize = 10;
+
+/// The reconciler's settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    /// Whether a changed template goes on to the flip.
+    pub auto_switch: bool,
+    pub allow_missing: usize,
+    pub overlap: Duration,
+    /// How long an operation waits for its servers and the gate. `None` waits until it is replaced.
+    pub timeout: Option<Duration>,
+    /// How long traffic may take to follow the selector.
+    pub verify_timeout: Duration,
+    /// How long a server may be silent before it counts as dead.
+    pub failover_after: Duration,
+    /// After this long, a retired server ends its streams, spread over `shed_over`.
+    pub max_retired_age: Option<Duration>,
+    pub shed_over: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            auto_switch: true,
+            allow_missing: 0,
+            overlap: Duration::ZERO,
+            timeout: None,
+            verify_timeout: Duration::from_secs(20),
+            failover_after: Duration::from_secs(2),
+            max_retired_age: None,
+            shed_over: Duration::from_secs(60),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    /// Each with the event to announce once it is done.
+    pub actions: Vec<(Action, Option<Event>)>,
+    /// Retired servers to tell to end their streams.
+    pub shed: Vec<String>,
+    pub events: Vec<Event>,
+    /// What the operation is waiting for.
+    pub waiting: String,
+    /// Traffic is being lost, so the actions must not wait for the record to be saved.
+    pub urgent: bool,
+}
+
+/// Decides one step, and changes the record to match. The caller saves it, then acts.
+pub fn step(record: &mut Record, view: &View, policy: &Policy) -> Step {
+    let mut planner = Planner { record, view, policy, step: Step::default() };
+    planner.run();
+    planner.step
+}
+
+/// Notes that the backend could not do something. Most actions are simply tried again.
+pub fn failed(record: &mut Record, view: &View, policy: &Policy, action: &Action, error: &str) -> Step {
+    let mut planner = Planner { record, view, policy, step: Step::default() };
+    if let Action::Adopt { revision } = action
+        && let Some(operation) = planner.record.operation.take()
+    {
+        let message =
+            format!("the servers run {}, but the supervisor stays as it was: {error}", revision.label);
+        planner.finish(&operation, false, message);
+    }
+    planner.step
+}
+
+struct Planner<'a> {
+    record: &'a mut Record,
+    view: &'a View,
+    policy: &'a Policy,
+    step: Step,
+}
+
+impl Planner<'_> {
+    fn run(&mut self) {
+        let Some(active) = self.view.active() else {
+            self.restore_selector();
+            return self.create_colours();
+        };
+        self.follow_selector(active);
+        if self.fail_over(active) {
+            return;
+        }
+        self.create_colours();
+        self.follow_template(active);
+        match self.record.operation.take() {
+            Some(operation) => self.advance(operation, active),
+            None => {
+                self.end_stray_overlap(active);
+                self.repair(active);
+            }
+        }
+        self.note_revision(active);
+        self.tend_retired();
+    }
+
+    fn restore_selector(&mut self) {
+        let view = self.view;
+        let names = || view.world.colours.iter().map(|colour| colour.name.as_str());
+        let remembered =
+            self.record.active.as_deref().and_then(|active| names().find(|name| *name == active));
+        let undecided = |name: &str| !view.works(name) && view.dead(name).is_none();
+        if remembered.is_none() && names().any(undecided) {
+            return;
+        }
+        // With no record, the servers may still know.
+        let told_active = |name: &&str| {
+            let mut answers = view.working(name).filter_map(|server| view.answer(server));
+            answers.any(|status| status.role == tealway_shared::status::Role::Active)
+        };
+        let choice = remembered
+            .or_else(|| names().find(told_active))
+            .or_else(|| names().find(|name| view.works(name)))
+            .or_else(|| names().next());
+        if let Some(colour) = choice {
+            let event = match remembered {
+                Some(_) => Event::warning(
+                    "Restored",
+                    format!("the selector was cleared; {colour} is selected again"),
+                ),
+                None => Event::normal("Selected", format!("{colour} is selected")),
+            };
+            self.step.urgent = true;
+            self.select(colour, event);
+        }
+    }
+
+    fn follow_selector(&mut self, active: &str) {
+        let ours = self.record.selecting.take().is_some_and(|colour| colour == active);
+        let before = self.record.active.replace(active.to_owned());
+        if let Some(before) = before.filter(|before| before != active && !ours) {
+            let message = format!("the selector was moved by hand from {before} to {active}");
+            self.step.events.push(Event::normal(Event::SWITCHED, message));
+        }
+    }
+
+    fn fail_over(&mut self, active: &str) -> bool {
+        let view = self.view;
+        let Some(reason) = view.dead(active) else { return false };
+        // Both colours are starting, and the standby merely happens to be first.
+        let young = view.live(active).all(|server| view.now.since(server.started) < BOOT_GRACE);
+        if view.booting.is_some_and(|time| time < BOOT_GRACE) && young && view.problem(active).is_none() {
+            return false;
+        }
+        let mut colours = view.world.colours.iter().map(|colour| &colour.name);
+        let Some(to) = colours.find(|colour| view.works(colour)) else { return false };
+        let message = format!("{active} is dead ({reason}), so traffic now goes to {to}");
+        self.step.urgent = true;
+        self.select(to, Event::warning(Event::FAILOVER, message));
+        true
+    }
+
+    fn create_colours(&mut self) {
+        let view = self.view;
+        let running = view.active().and_then(|active| view.revision(active));
+        let Some(revision) = running.or(self.record.current.as_ref()).or(view.world.template.as_ref()) else {
+            return;
+        };
+        for colour in view.world.colours.iter().filter(|colour| colour.revision.is_none()) {
+            let event = Event::normal("Created", format!("{} starts with {}", colour.name, revision.label));
+            let action =
+                Action::Roll { colour: colour.name.clone(), revision: revision.clone(), retire: vec![] };
+            self.step.actions.push((action, Some(event)));
+        }
+    }
+
+    fn follow_template(&mut self, active: &str) {
+        let Some(template) = &self.view.world.template else { return };
+        if self.record.template.as_ref() == Some(&template.id) || self.view.revision(active).is_none() {
+            return;
+        }
+        let wish = Wish::Upgrade { revision: template.clone(), no_switch: !self.policy.auto_switch };
+        // It is refused while traffic is moving, and then tried again.
+        if self.admit(wish, &Default::default()).is_ok() {
+            self.record.template = Some(template.id.clone());
+        }
+    }
+
+    /// An overlap that no operation accounts for is seen through if it can be.
+    fn end_stray_overlap(&mut self, active: &str) {
+        let Selector::Overlap { to } = &self.view.world.selector else { return };
+        if self.view.works(to) {
+            self.select(to, Event::normal(Event::SWITCHED, format!("traffic now goes to {to}")));
+        } else if self.view.dead(to).is_some() && self.view.works(active) {
+            self.select(
+                active,
+                Event::warning("Reverted", format!("{to} is dead, so traffic stays on {active}")),
+            );
+        }
+    }
+
+    /// Gives a standby that an upgrade left broken something that works, so that failover is possible.
+    fn repair(&mut self, active: &str) {
+        let Some(Repair { colour, revision }) = self.record.repair.clone() else { return };
+        if colour == active || self.view.runs(&colour, &revision) || self.view.unready(&colour).is_none() {
+            self.record.repair = None;
+        } else if self.view.world.selector == Selector::Colour(active.to_owned()) {
+            let event = Event::normal("Repaired", format!("{colour} is given {} instead", revision.label));
+            let retire = self.busy(&colour);
+            self.step.actions.push((Action::Roll { colour, revision, retire }, Some(event)));
+        }
+    }
+
+    /// A revision becomes the one to go back to only after it has really served.
+    fn note_revision(&mut self, active: &str) {
+        let unproven = |operation: &Operation| matches!(operation.phase, Phase::Verify | Phase::Revert);
+        let Some(revision) = self.view.revision(active) else { return };
+        let known = self.record.current.as_ref().is_some_and(|current| current.id == revision.id);
+        let serves = self.view.counted(active).next().is_some();
+        if !known && serves && !self.record.operation.as_ref().is_some_and(unproven) {
+            self.record.previous = self.record.current.replace(revision.clone());
+        }
+    }
+
+    /// The colour's servers that may carry something, and so must be retired instead of stopped.
+    fn busy(&self, colour: &str) -> Vec<String> {
+        let view = self.view;
+        let busy = view.live(colour).filter(|server| match view.answer(server) {
+            Some(status) => !status.empty,
+            None => server.ready || view.contact(server).status.as_ref().is_some_and(|status| !status.empty),
+        });
+        busy.map(|server| server.name.clone()).collect()
+    }
+
+    fn select(&mut self, colour: &str, event: Event) {
+        self.record.selecting = Some(colour.to_owned());
+        let (from, to) = (self.view.world.selector.clone(), Selector::Colour(colour.to_owned()));
+        self.step.actions.push((Action::Select { from, to }, Some(event)));
+    }
+
+    fn finish(&mut self, operation: &Operation, succeeded: bool, message: String) {
+        let Operation { id, kind, .. } = *operation;
+        let event = match succeeded {
+            true => Event::normal("Finished", message.clone()),
+            false => Event::warning("Failed", format!("the {} failed: {message}", kind.name())),
+        };
+        self.step.events.push(event.of(id));
+        self.record.outcomes.push(Outcome { id, kind, succeeded, message, at: self.view.now });
+        let surplus = self.record.outcomes.len().saturating_sub(KEPT_OUTCOMES);
+        self.record.outcomes.drain(..surplus);
+    }
+
+    /// Ends an operation that has not moved traffic.
+    fn give_up(&mut self, operation: &Operation, message: String) {
+        if let Some(revision) = operation.replaced.clone()
+            && operation.revision.as_ref().is_some_and(|new| self.view.runs(&operation.to, new))
+        {
+            self.record.repair = Some(Repair { colour: operation.to.clone(), revision });
+        }
+        self.finish(operation, false, message);
+    }
+}

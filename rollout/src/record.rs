@@ -1,0 +1,131 @@
+//! What the reconciler stores, so that its successor carries on. Every field has a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::Revision;
+use crate::time::Time;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// The colour last seen selected, for restoring a cleared selector.
+    pub active: Option<String>,
+    /// The colour that the reconciler is selecting, to tell its own flips from those made by hand.
+    pub selecting: Option<String>,
+    /// The id of the template that was last acted on.
+    pub template: Option<String>,
+    /// The revision that has the traffic, and the one that had it before.
+    pub current: Option<Revision>,
+    pub previous: Option<Revision>,
+    pub operation: Option<Operation>,
+    /// What to give a standby that an upgrade has left broken.
+    pub repair: Option<Repair>,
+    pub last_id: u64,
+    /// The last few, oldest first.
+    pub outcomes: Vec<Outcome>,
+    pub retired: BTreeMap<String, Retirement>,
+}
+
+/// A switch, upgrade or rollback that is under way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Operation {
+    pub id: u64,
+    pub kind: Kind,
+    pub from: String,
+    pub to: String,
+    /// What `to` must run. A switch takes it as it is.
+    pub revision: Option<Revision>,
+    /// What `to` ran before.
+    pub replaced: Option<Revision>,
+    pub no_switch: bool,
+    pub force: bool,
+    pub allow_missing: usize,
+    pub overlap_ms: u64,
+    pub started: Time,
+    /// When to give up, unless traffic has moved by then.
+    pub deadline: Option<Time>,
+    pub phase: Phase,
+    pub phase_since: Time,
+    /// An event has said why this phase is stuck.
+    pub warned: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Upgrade,
+    Rollback,
+    #[default]
+    #[serde(other)]
+    Switch,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Waiting for the new servers.
+    Start,
+    Gate,
+    Overlap,
+    /// The selector has moved; checking that traffic has.
+    Verify,
+    /// Traffic did not follow, so the selector is going back.
+    Revert,
+    /// Replacing the pair's supervisor.
+    Adopt,
+    /// Retiring the standby's busy servers and setting its revision. It is safe to begin again here.
+    #[default]
+    #[serde(other)]
+    Roll,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub id: u64,
+    pub kind: Kind,
+    pub succeeded: bool,
+    pub message: String,
+    pub at: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Repair {
+    pub colour: String,
+    pub revision: Revision,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Retirement {
+    pub since: Time,
+    /// When it was last told to end its streams.
+    pub shed: Option<Time>,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Switch => "switch",
+            Self::Upgrade => "upgrade",
+            Self::Rollback => "rollback",
+        }
+    }
+}
+
+impl Phase {
+    /// From here on an operation is seen through, whatever else is asked.
+    pub fn moved_traffic(self) -> bool {
+        !matches!(self, Self::Roll | Self::Start | Self::Gate)
+    }
+}
+
+impl Operation {
+    pub(crate) fn enter(&mut self, phase: Phase, now: Time) {
+        (self.phase, self.phase_since, self.warned) = (phase, now, false);
+    }
+}
