@@ -1,1 +1,44 @@
 //! Real processes, sockets and DNS for the black-box tests.
+//!
+//! ```ignore
+//! let (site, origin) = (Site::new().await, Origin::start().await);
+//! let blue = site.server("blue").start().await;
+//! let _agent = site.agent().tunnel("web", &origin).start().await;
+//! blue.visit(site.host("web")).served().await;
+//! ```
+//!
+//! Everything stops when it is dropped. Origins, proxies and DNS run on the test's runtime, so a test
+//! must never block.
+
+// Each test binary uses its own part of this.
+#![allow(dead_code, unused_imports)]
+
+mod agent;
+mod certificates;
+mod dns;
+mod load;
+mod origin;
+mod pages;
+mod ports;
+mod process;
+mod proxy;
+mod server;
+mod site;
+mod visitor;
+mod wait;
+mod wire;
+
+pub use self::agent::{Agent, AgentBuilder};
+pub use self::certificates::{Authority, Leaf};
+pub use self::dns::{Dns, DnsFault};
+pub use self::load::{Failure, Load, LoadBuilder, Report};
+pub use self::origin::{Origin, OriginBuilder};
+pub use self::pages::{Echo, LEDGER_ID, Ledger, pattern, sha256};
+pub use self::ports::{free_address, listen, listen_on};
+pub use self::process::{Finished, Process, Program, Signal, TEALWAY, tealway};
+pub use self::proxy::Proxy;
+pub use self::server::{Server, ServerBuilder};
+pub use self::site::{DOMAIN, Key, SERVERS, SRV, Site};
+pub use self::visitor::{Body, Connection, Download, Reply, Visitor, WebSocket, body, echoes};
+pub use self::wait::{DEADLINE, Task, eventually, eventually_within, millis, secs, until, within};
+pub use self::wire::{closed, read_head, read_to_end, read_until};

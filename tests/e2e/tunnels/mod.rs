@@ -1,1 +1,3 @@
-//! Tests.
+//! Dual-homed tunnels, end to end.
+
+mod instruments;
