@@ -327,6 +327,7 @@ metadata:
     tealway/auto-switch: "true"
     tealway/allow-missing: "0"
     tealway/overlap: "0s"
+    tealway/failover-after: "2s"
 template:
   metadata:
     labels:

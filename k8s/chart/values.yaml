@@ -31,6 +31,8 @@ rollout:
   overlap: 0s
   # When a retired server's remaining streams are ended, gradually. If empty, never.
   retiredAgeLimit: ""
+  # How long the active colour may be silent before traffic leaves it. A refused connection counts at once.
+  failoverAfter: 2s
 
 server:
   # Servers of each colour.

@@ -1,6 +1,16 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `tealway controller`.
 
-pub async fn run(_: Args, _: crate::cli::Context) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`tealway controller` is not built yet")
+use std::process::ExitCode;
+
+use tealway_rollout::kube::{ControllerSettings, run_controller};
+
+#[derive(clap::Args)]
+#[command(after_help = "The Helm chart runs this. How it rolls out is set by the chart's `rollout` values.")]
+pub struct Args {
+    #[command(flatten)]
+    settings: ControllerSettings,
+}
+
+pub async fn run(args: Args, _: crate::cli::Context) -> anyhow::Result<ExitCode> {
+    run_controller(args.settings).await.map(|()| ExitCode::SUCCESS)
 }

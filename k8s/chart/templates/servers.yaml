@@ -12,6 +12,7 @@ metadata:
     tealway/auto-switch: {{ quote .Values.rollout.autoSwitch }}
     tealway/allow-missing: {{ int .Values.rollout.allowMissing | quote }}
     tealway/overlap: {{ quote .Values.rollout.overlap }}
+    tealway/failover-after: {{ quote .Values.rollout.failoverAfter }}
     {{- with .Values.rollout.retiredAgeLimit }}
     tealway/retired-age-limit: {{ quote . }}
     {{- end }}

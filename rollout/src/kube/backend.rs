@@ -1,0 +1,356 @@
+//! The reconciler's view of a cluster, and its actions there.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, PodTemplate, Service};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::runtime::watcher;
+use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::cache::Cache;
+use super::cluster::{Cluster, Namespaced, call};
+use super::events::{Events, MANAGER};
+use super::selector::{self, COLOURS};
+use super::template::{self, Declared, REPLICAS};
+use super::{labels, pods};
+use crate::backend::{Action, Backend, ColourState, Revision, Selector, Server, World};
+use crate::record::Record;
+use crate::request::Source;
+use crate::status::Event;
+
+const RECORD_KEY: &str = "record.json";
+/// Some of what pods say depends on the time.
+const WORLD_LIFE: Duration = Duration::from_secs(5);
+
+pub struct Kubernetes {
+    cluster: Cluster,
+    templates: Cache<PodTemplate>,
+    services: Cache<Service>,
+    deployments: Cache<Deployment>,
+    replica_sets: Cache<ReplicaSet>,
+    pods: Cache<Pod>,
+    changed: Arc<AtomicBool>,
+    world: Mutex<Option<(Instant, World)>>,
+    /// Why the PodTemplate cannot be used, as last announced.
+    refusal: Mutex<Option<String>>,
+    events: Events,
+}
+
+impl Kubernetes {
+    /// Starts the watches, and waits for their first lists.
+    pub async fn start(cluster: &Cluster) -> Result<Self> {
+        let named = watcher::Config::default().fields(&format!("metadata.name={}", cluster.release));
+        let servers =
+            watcher::Config::default().labels(&labels::query(&labels::of_servers(&cluster.release)));
+        let changed = Arc::<AtomicBool>::default();
+        let backend = Self {
+            cluster: cluster.clone(),
+            templates: Cache::start(cluster, named.clone(), changed.clone()),
+            services: Cache::start(cluster, named, changed.clone()),
+            deployments: Cache::start(cluster, servers.clone(), changed.clone()),
+            replica_sets: Cache::start(cluster, servers.clone(), changed.clone()),
+            pods: Cache::start(cluster, servers, changed.clone()),
+            changed,
+            world: Mutex::default(),
+            refusal: Mutex::default(),
+            events: Events::start(cluster),
+        };
+        let mut outcome = backend.catch_up().await;
+        for _ in 0..4 {
+            if outcome.is_err() {
+                outcome = backend.catch_up().await;
+            }
+        }
+        outcome.map(|()| backend)
+    }
+
+    pub fn has_colours(&self) -> bool {
+        !self.deployments.all().is_empty()
+    }
+
+    /// For an object of ours. The PodTemplate owns it, so that it goes when the chart is uninstalled.
+    pub fn metadata(&self, name: String) -> Result<ObjectMeta> {
+        let labels = Some(labels::of_release(&self.cluster.release));
+        Ok(ObjectMeta {
+            name: Some(name),
+            labels,
+            owner_references: Some(vec![self.owner()?]),
+            ..Default::default()
+        })
+    }
+
+    /// Does what is no part of a rollout: completes a selector written by hand, and scales the colours.
+    pub async fn tidy(&self) -> Result<()> {
+        self.catch_up().await?;
+        let (service, release) = (self.service()?, &self.cluster.release);
+        let selected = selector::read(&service);
+        if selector::is_incomplete(&service, release) {
+            self.select(&selected, &selected).await?;
+        }
+        let Some(wanted) = self.declared().map(|declared| declared.replicas) else { return Ok(()) };
+        for (colour, deployment) in
+            COLOURS.iter().filter_map(|colour| Some((colour, self.deployment(colour)?)))
+        {
+            // Only a new number is acted on, which leaves `kubectl scale` and autoscalers alone.
+            let is_new = deployment.annotations().get(REPLICAS) != Some(&wanted.to_string());
+            let is_standby = matches!(&selected, Selector::Colour(active) if active != colour);
+            if is_new && (is_standby || wanted >= replicas(&deployment)) {
+                let notes = json!({REPLICAS: wanted.to_string()});
+                let patch = json!({"metadata": {"annotations": notes}, "spec": {"replicas": wanted}});
+                self.patch(&self.deployments, &deployment.name_any(), Patch::Merge(patch)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn catch_up(&self) -> Result<()> {
+        let Self { templates, services, deployments, replica_sets, pods, .. } = self;
+        tokio::try_join!(
+            templates.current(),
+            services.current(),
+            deployments.current(),
+            replica_sets.current(),
+            pods.current()
+        )?;
+        Ok(())
+    }
+
+    fn look(&self) -> Result<World> {
+        let (service, declared) = (self.service()?, self.declared());
+        let (pods, servers): (Vec<_>, Vec<_>) = self
+            .pods
+            .all()
+            .into_iter()
+            .filter_map(|pod| self.server(&pod).map(|server| (pod, server)))
+            .unzip();
+        let colour = |name: &str| {
+            let Some(deployment) = self.deployment(name) else {
+                return ColourState { name: name.into(), ..ColourState::default() };
+            };
+            let revision = deployment.spec.as_ref().map(|spec| template::revision(spec.template.clone()));
+            let is_own = |server: &Server| {
+                let is_current = revision.as_ref().is_some_and(|revision| revision.id == server.revision);
+                server.colour == name && is_current && !server.retired && !server.terminating
+            };
+            let hopeless =
+                pods.iter().zip(&servers).any(|(pod, server)| is_own(server) && pods::is_hopeless(pod));
+            let mut conditions = deployment.status.iter().flat_map(|status| &status.conditions).flatten();
+            let failure = conditions
+                .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
+            ColourState {
+                name: name.into(),
+                revision,
+                replicas: replicas(&deployment).try_into().unwrap_or_default(),
+                problem: failure.and_then(|failure| failure.message.clone()),
+                hopeless,
+            }
+        };
+        let colours = COLOURS.map(colour).into();
+        let (template, policy) = declared.map(|declared| (declared.revision, declared.policy)).unzip();
+        let (selector, entrance) = (selector::read(&service), entrance(&service));
+        Ok(World { selector, colours, servers, template, policy, entrance, own_revision: None })
+    }
+
+    fn server(&self, pod: &Pod) -> Option<Server> {
+        // By name, because a retired pod no longer names its ReplicaSet as its owner.
+        let set = pod
+            .metadata
+            .generate_name
+            .as_ref()
+            .and_then(|name| self.replica_sets.get(name.strip_suffix('-')?));
+        pods::server(pod, set.as_ref().and_then(|set| set.spec.as_ref()?.template.as_ref()))
+    }
+
+    /// A PodTemplate that cannot be used is announced and passed over, so that failover goes on.
+    fn declared(&self) -> Option<Declared> {
+        let declared = Declared::of(&*self.templates.get(&self.cluster.release)?);
+        let refusal = declared.as_ref().err().map(|error| format!("the PodTemplate is ignored: {error:#}"));
+        let before = std::mem::replace(&mut *self.refusal.lock(), refusal.clone());
+        if let Some(refusal) = refusal.filter(|refusal| before.as_ref() != Some(refusal)) {
+            tracing::warn!("{refusal}");
+            self.announce(&Event::warning("BadTemplate", refusal));
+        }
+        declared.ok()
+    }
+
+    fn service(&self) -> Result<Arc<Service>> {
+        let name = &self.cluster.release;
+        self.services.get(name).with_context(|| format!("there is no Service {name}; apply the chart again"))
+    }
+
+    fn deployment(&self, colour: &str) -> Option<Arc<Deployment>> {
+        self.deployments.get(&self.cluster.name(colour))
+    }
+
+    /// As the controlling owner, or a retired pod would block `kubectl drain`.
+    fn owner(&self) -> Result<OwnerReference> {
+        let name = &self.cluster.release;
+        let template =
+            self.templates.get(name).filter(|template| template.metadata.deletion_timestamp.is_none());
+        let owner = template.and_then(|template| template.owner_ref(&()));
+        let owner =
+            owner.with_context(|| format!("there is no PodTemplate {name}; apply the chart again"))?;
+        Ok(OwnerReference { controller: Some(true), ..owner })
+    }
+
+    async fn select(&self, from: &Selector, to: &Selector) -> Result<()> {
+        let (service, release) = (self.service()?, &self.cluster.release);
+        ensure!(selector::read(&service) == *from, "somebody else has just moved it");
+        self.patch(&self.services, release, Patch::Merge(selector::patch(&service, release, to)))
+            .await
+            .map(drop)
+    }
+
+    async fn roll(&self, colour: &str, revision: &Revision, retire: &[String]) -> Result<()> {
+        let template = template::for_colour(revision, &self.cluster.release, colour)?;
+        for name in retire.iter().filter(|name| self.pods.get(name).is_some()) {
+            // One write, so that the pod is never without an owner.
+            let metadata =
+                json!({"labels": {labels::STATE: labels::RETIRED}, "ownerReferences": [self.owner()?]});
+            self.patch(&self.pods, name, Patch::Merge(json!({ "metadata": metadata }))).await?;
+        }
+        let written = match self.deployment(colour) {
+            Some(deployment) => {
+                let replace = json!([{"op": "replace", "path": "/spec/template", "value": template}]);
+                let patch = Patch::Json(serde_json::from_value(replace)?);
+                self.patch(&self.deployments, &deployment.name_any(), patch).await?
+            }
+            None => self.create(colour, json!(template)).await?,
+        };
+        let stored = template::revision(written.spec.unwrap_or_default().template);
+        ensure!(
+            stored.id == revision.id,
+            "something in the cluster rewrites the image to {}; ask for that image instead",
+            stored.label
+        );
+        Ok(())
+    }
+
+    async fn create(&self, colour: &str, template: Value) -> Result<Deployment> {
+        let replicas = self.declared().map_or(1, |declared| declared.replicas);
+        let (name, live) = (self.cluster.name(colour), labels::of_live(&self.cluster.release, Some(colour)));
+        let metadata = ObjectMeta {
+            labels: Some(live.clone()),
+            annotations: Some([(REPLICAS.into(), replicas.to_string())].into()),
+            ..self.metadata(name.clone())?
+        };
+        // Old servers stay until new ones are ready, so a broken version still leaves a standby to fail over to.
+        let strategy = json!({"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"}});
+        let spec = json!({"replicas": replicas, "selector": {"matchLabels": live}, "strategy": strategy, "template": template});
+        let deployment = serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?;
+        let written =
+            call(&format!("make {name}"), self.cluster.api().create(&post_params(), &deployment)).await?;
+        self.deployments.wrote(&written);
+        Ok(written)
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        let Some(pod) = self.pods.get(name) else { return Ok(()) };
+        let parameters =
+            DeleteParams::default().preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+        let deletion = async {
+            match self.cluster.api::<Pod>().delete(name, &parameters).await {
+                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+                answer => answer.map(|answer| answer.left()),
+            }
+        };
+        call(&format!("delete {name}"), deletion).await?.inspect(|pod| self.pods.wrote(pod));
+        Ok(())
+    }
+
+    async fn patch<K: Namespaced>(&self, cache: &Cache<K>, name: &str, patch: Patch<Value>) -> Result<K> {
+        let parameters = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+        let written =
+            call(&format!("change {name}"), self.cluster.api().patch(name, &parameters, &patch)).await?;
+        cache.wrote(&written);
+        Ok(written)
+    }
+}
+
+impl Backend for Kubernetes {
+    async fn load(&self) -> Result<Record> {
+        let name = self.cluster.name("record");
+        let stored = call(&format!("read {name}"), self.cluster.api::<ConfigMap>().get_opt(&name)).await?;
+        let Some(text) = stored.and_then(|stored| stored.data?.remove(RECORD_KEY)) else {
+            return Ok(Record::default());
+        };
+        // The selector and the Deployments hold all that traffic depends on.
+        Ok(serde_json::from_str(&text).unwrap_or_else(|error| {
+            tracing::warn!("{name} is damaged, so the previous version is forgotten: {error}");
+            Record::default()
+        }))
+    }
+
+    async fn save(&self, record: &Record) -> Result<()> {
+        let (name, maps) = (self.cluster.name("record"), self.cluster.api());
+        let data = Some([(RECORD_KEY.into(), serde_json::to_string(record)?)].into());
+        let map = ConfigMap { metadata: self.metadata(name.clone())?, data, ..ConfigMap::default() };
+        let write = async {
+            match maps.replace(&name, &post_params(), &map).await {
+                Err(kube::Error::Api(status)) if status.is_not_found() => {
+                    maps.create(&post_params(), &map).await
+                }
+                answer => answer,
+            }
+        };
+        call(&format!("write {name}"), write).await.map(drop)
+    }
+
+    async fn observe(&self) -> Result<World> {
+        self.catch_up().await?;
+        let mut last = self.world.lock();
+        let changed = self.changed.swap(false, Ordering::SeqCst);
+        let (at, world) = match last.take().filter(|(at, _)| !changed && at.elapsed() < WORLD_LIFE) {
+            Some(still_good) => still_good,
+            None => (Instant::now(), self.look()?),
+        };
+        *last = Some((at, world.clone()));
+        Ok(world)
+    }
+
+    async fn act(&self, action: &Action) -> Result<()> {
+        match action {
+            Action::Select { from, to } => self.select(from, to).await,
+            Action::Roll { colour, revision, retire } => self.roll(colour, revision, retire).await,
+            Action::Delete { server } => self.delete(server).await,
+            Action::Adopt { .. } => bail!("the controller is upgraded by its own Deployment"),
+        }
+    }
+
+    /// Only the image changes: the settings are those that the active colour runs.
+    async fn resolve(&self, source: &Source, _dry_run: bool) -> Result<Revision> {
+        let Source::Image(image) = source else { bail!("a cluster runs images; give --image") };
+        let World { selector, colours, template, .. } = self.observe().await?;
+        let active = colours.into_iter().find(|colour| selector == Selector::Colour(colour.name.clone()));
+        let base = active.and_then(|active| active.revision).or(template);
+        template::with_image(&base.context("there is no PodTemplate; apply the chart again")?, image)
+    }
+
+    fn announce(&self, event: &Event) {
+        if let Ok(service) = self.service() {
+            self.events.publish(service.object_ref(&()), event);
+        }
+    }
+}
+
+fn replicas(deployment: &Deployment) -> i32 {
+    deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1)
+}
+
+fn entrance(service: &Service) -> Option<SocketAddr> {
+    let spec = service.spec.as_ref()?;
+    let port = spec.ports.iter().flatten().find(|port| port.name.as_deref() == Some("http"))?;
+    Some(SocketAddr::new(spec.cluster_ip.as_ref()?.parse().ok()?, port.port.try_into().ok()?))
+}
+
+fn post_params() -> PostParams {
+    PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() }
+}

@@ -1,0 +1,56 @@
+//! Kubernetes Events, published without holding the reconciler up.
+
+use k8s_openapi::api::core::v1::{Event as KubeEvent, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::PostParams;
+use tealway_shared::text::printable;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::cluster::{Cluster, call};
+use crate::status::Event;
+
+/// The name in Events and in `managedFields`.
+pub const MANAGER: &str = "tealway-controller";
+const QUEUE: usize = 64;
+const MAX_MESSAGE: usize = 1000;
+
+pub struct Events {
+    queue: mpsc::Sender<KubeEvent>,
+    _sender: AbortOnDropHandle<()>,
+}
+
+impl Events {
+    pub fn start(cluster: &Cluster) -> Self {
+        let ((queue, mut waiting), api) = (mpsc::channel(QUEUE), cluster.api::<KubeEvent>());
+        let sender = tokio::spawn(async move {
+            while let Some(event) = waiting.recv().await {
+                if let Err(error) = call("publish an Event", api.create(&PostParams::default(), &event)).await
+                {
+                    tracing::warn!("{error}");
+                }
+            }
+        });
+        Self { queue, _sender: AbortOnDropHandle::new(sender) }
+    }
+
+    /// With the queue full the Event is dropped; it is in the log and the status too.
+    pub fn publish(&self, about: ObjectReference, event: &Event) {
+        let now = Timestamp::now();
+        // Events have whole seconds, so their names keep them in order.
+        let name = format!("{}.{:x}", about.name.as_deref().unwrap_or_default(), now.as_nanosecond());
+        let _ = self.queue.try_send(KubeEvent {
+            metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+            involved_object: about,
+            type_: Some(if event.warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(event.reason.clone()),
+            message: Some(printable(&event.message).chars().take(MAX_MESSAGE).collect()),
+            source: Some(EventSource { component: Some(MANAGER.into()), host: None }),
+            first_timestamp: Some(Time(now)),
+            last_timestamp: Some(Time(now)),
+            count: Some(1),
+            ..KubeEvent::default()
+        });
+    }
+}
