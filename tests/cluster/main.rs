@@ -1,0 +1,17 @@
+//! Tests on a real Kubernetes cluster, each in a namespace of its own. "Testing" in docs/kubernetes.md says
+//! what they need.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+mod namespace;
+mod release;
+
+mod benchmark;
+mod by_hand;
+mod failover;
+mod helm;
+mod origins;
+mod settings;
+mod upgrades;
