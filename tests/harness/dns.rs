@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 
-use super::{Task, listen};
+use super::{Task, free_address, listen_on};
 
 /// Longer than any test, so that whoever waits a record out fails.
 const TTL: u32 = 3600;
@@ -42,7 +42,11 @@ struct Zone {
 
 impl Dns {
     pub async fn start() -> Self {
-        let (listener, address) = listen().await;
+        Self::at(free_address()).await
+    }
+
+    pub async fn at(address: SocketAddr) -> Self {
+        let listener = listen_on(address).await;
         let socket = UdpSocket::bind(address).await.unwrap();
         let zone = Arc::<Mutex<Zone>>::default();
         let tasks =
@@ -113,18 +117,29 @@ impl Zone {
         reply.metadata.recursion_desired = request.metadata.recursion_desired;
         reply.metadata.recursion_available = true;
         reply.add_query(query.clone());
+        let wildcard = query.name.clone().into_wildcard();
         reply.metadata.response_code = match self.fault.or(self.faulty_names.get(&query.name).copied()) {
             Some(DnsFault::Silence) => return None,
             Some(DnsFault::ServFail) => ResponseCode::ServFail,
             Some(DnsFault::Empty) => ResponseCode::NoError,
             Some(DnsFault::NoSuchName) => ResponseCode::NXDomain,
-            None if self.records.iter().all(|record| record.name != query.name) => ResponseCode::NXDomain,
+            None if !self.has(&query.name) && self.has(&wildcard) => {
+                reply.answers = self.find(&wildcard, query.query_type);
+                let matched = reply.answers.iter_mut().filter(|record| record.name == wildcard);
+                matched.for_each(|record| record.name = query.name.clone());
+                ResponseCode::NoError
+            }
+            None if !self.has(&query.name) => ResponseCode::NXDomain,
             None => {
                 reply.answers = self.find(&query.name, query.query_type);
                 ResponseCode::NoError
             }
         };
         Some(reply)
+    }
+
+    fn has(&self, owner: &Name) -> bool {
+        self.records.iter().any(|record| record.name == *owner)
     }
 
     fn find(&self, owner: &Name, kind: RecordType) -> Vec<Record> {

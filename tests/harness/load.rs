@@ -92,6 +92,11 @@ impl Load {
         self.tally.lock().report.clone()
     }
 
+    /// How long the slowest request since the last call took.
+    pub fn take_slowest(&self) -> Duration {
+        std::mem::take(&mut self.tally.lock().slowest_lately)
+    }
+
     /// Lets the requests in flight end.
     pub async fn finish(self) -> Report {
         self.stopping.cancel();
@@ -125,6 +130,8 @@ pub struct Report {
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub id: String,
+    /// When its connection was opened.
+    pub connected: Instant,
     pub began: Instant,
     pub ended: Instant,
     pub reason: String,
@@ -150,7 +157,7 @@ impl fmt::Display for Report {
         let Self { sent, failed, duplicated, repeated_gets, corrupt, colours, slowest, .. } = self;
         write!(f, "{sent} sent, {} failed, slowest {slowest:.2?}, by {colours:?}; ", failed.len())?;
         write!(f, "run twice: {duplicated:?} {repeated_gets:?}; corrupt: {corrupt:?}")?;
-        failed.iter().take(10).try_for_each(|Failure { id, began, ended, reason }| {
+        failed.iter().take(10).try_for_each(|Failure { id, began, ended, reason, .. }| {
             write!(f, "\n  {id}, {:.2?} ago, after {:.2?}: {reason}", ended.elapsed(), *ended - *began)
         })
     }
@@ -161,11 +168,12 @@ struct Tally {
     report: Report,
     ids: Vec<String>,
     by_worker: Vec<usize>,
+    slowest_lately: Duration,
 }
 
 async fn work(number: usize, plan: Arc<LoadBuilder>, tally: Arc<Mutex<Tally>>, stopping: CancellationToken) {
     let (method, kind) = (["GET", "POST"][number % 2], ["new", "kept"][number / 2 % 2]);
-    let mut kept = None;
+    let (mut kept, mut connected) = (None, Instant::now());
     while !stopping.is_cancelled() {
         let id = format!("{method}-{kind}-{:016x}", fastrand::u64(..));
         let length = if method == "POST" { fastrand::usize(2..8192) } else { 0 };
@@ -173,14 +181,18 @@ async fn work(number: usize, plan: Arc<LoadBuilder>, tally: Arc<Mutex<Tally>>, s
         let request =
             plan.visitor.with(LEDGER_ID, &id).request(method, "/load", paced(&content, plan.post_time));
         let began = Instant::now();
+        if kept.is_none() {
+            connected = began;
+        }
         let outcome = exchange(&plan.visitor, &mut kept, request).await;
         if kind == "new" {
             kept = None;
         }
         {
-            let Tally { report, ids, by_worker } = &mut *tally.lock();
+            let Tally { report, ids, by_worker, slowest_lately } = &mut *tally.lock();
             report.sent += 1;
             report.slowest = report.slowest.max(began.elapsed());
+            *slowest_lately = began.elapsed().max(*slowest_lately);
             by_worker[number] += 1;
             ids.push(id.clone());
             match outcome.map(|reply| genuine(&reply, &id, &content, &plan.ledger)) {
@@ -192,6 +204,7 @@ async fn work(number: usize, plan: Arc<LoadBuilder>, tally: Arc<Mutex<Tally>>, s
                 Err(error) => {
                     report.failed.push(Failure {
                         id,
+                        connected,
                         began,
                         ended: Instant::now(),
                         reason: format!("{error:#}"),

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ pub struct Proxy {
 struct Shared {
     rules: watch::Sender<Rules>,
     arrivals: Mutex<Vec<Instant>>,
+    longest_lane: AtomicUsize,
     /// Each open connection holds a clone.
     open: Arc<()>,
 }
@@ -132,6 +134,11 @@ impl Proxy {
         self.shared.arrivals.lock().clone()
     }
 
+    /// The most bytes that any connection has carried in one direction.
+    pub fn most_carried(&self) -> usize {
+        self.shared.longest_lane.load(Relaxed)
+    }
+
     pub fn open_connections(&self) -> usize {
         Arc::strong_count(&self.shared.open) - 1
     }
@@ -155,7 +162,8 @@ async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 async fn carry(mut client: TcpStream, number: usize, rules: Rules, shared: Arc<Shared>) {
     let _open = shared.open.clone();
     let Ok(mut server) = dial(&client, number, &rules).await else { return reset_on_close(&client) };
-    let lane = Lane { number, allowance: rules.allowance, rules: &shared.rules };
+    let lane =
+        Lane { number, allowance: rules.allowance, rules: &shared.rules, longest: &shared.longest_lane };
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let both =
         async { tokio::try_join!(lane.pump(from_client, to_server), lane.pump(from_server, to_client)) };
@@ -182,6 +190,7 @@ struct Lane<'a> {
     number: usize,
     allowance: Option<Allowance>,
     rules: &'a watch::Sender<Rules>,
+    longest: &'a AtomicUsize,
 }
 
 impl Lane<'_> {
@@ -190,6 +199,7 @@ impl Lane<'_> {
         let (sender, mut in_flight) = mpsc::channel(8);
         let reading = async move {
             let mut left = self.allowance.map_or(usize::MAX, |allowance| allowance.bytes);
+            let whole = left;
             loop {
                 let mut chunk = Vec::with_capacity(CHUNK);
                 let read = match self.allowance {
@@ -198,6 +208,7 @@ impl Lane<'_> {
                     _ => (&mut from).take(left as u64).read_buf(&mut chunk).await,
                 };
                 left -= chunk.len();
+                self.longest.fetch_max(whole - left, Relaxed);
                 let (last, due) = (chunk.is_empty(), Instant::now() + self.rules.borrow().delay);
                 if sender.send((due, read.map(|_| chunk))).await.is_err() || last {
                     return Ok(());

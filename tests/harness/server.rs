@@ -7,10 +7,10 @@ use std::ops::Deref;
 use tealway_shared::admin::client::Call;
 use tealway_shared::status::{Role, ServerStatus, SetRole, TunnelList, TunnelStatus};
 
-use super::{DEADLINE, DOMAIN, Process, Program, SRV, Site, Visitor, free_address, tealway, until};
+use super::{DEADLINE, DOMAIN, Process, Program, SRV, Signal, Site, Visitor, free_address, tealway, until};
 
 /// The SRV name under which relaying servers find each other.
-const PEERS: &str = "_tealway._tcp.peers.test";
+pub const PEERS: &str = "_tealway._tcp.peers.test";
 
 pub struct ServerBuilder<'a> {
     site: &'a Site,
@@ -144,6 +144,17 @@ impl Server {
     pub async fn holds(&self, count: usize) {
         until(&format!("the server holds {count} tunnels"), async || self.status().await.tunnels == count)
             .await;
+    }
+
+    pub async fn carries(&self, streams: usize) {
+        let what = format!("the server has {streams} open streams");
+        until(&what, async || self.status().await.open_streams == streams).await;
+    }
+
+    /// Sends SIGTERM, and waits until it has taken effect. The server must have reason to stay.
+    pub async fn begin_drain(&self) {
+        self.signal(Signal::TERM);
+        until("the server drains", async || self.status().await.draining).await;
     }
 
     pub async fn has_peers(&self, count: usize) {

@@ -3,6 +3,7 @@
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::within;
 
@@ -33,4 +34,16 @@ pub async fn read_to_end(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<St
 /// Waits until the other end closes or resets.
 pub async fn closed(socket: &mut (impl AsyncRead + Unpin)) {
     let _ = read_to_end(socket).await;
+}
+
+/// The next connection that brings a request, and that request's head. Mere probes are passed over.
+pub async fn next_request(listener: &TcpListener) -> (TcpStream, String) {
+    loop {
+        let (mut socket, _) = within("a connection reaches the origin", listener.accept()).await.unwrap();
+        if within("a request arrives", socket.peek(&mut [0])).await.is_ok_and(|count| count > 0) {
+            socket.set_nodelay(true).unwrap();
+            let head = read_head(&mut socket).await;
+            return (socket, head);
+        }
+    }
 }

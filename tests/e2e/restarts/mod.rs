@@ -1,1 +1,8 @@
-//! Tests.
+//! No failed request when a server, an agent or an origin restarts.
+
+mod faults;
+mod origins;
+mod relay;
+mod reload;
+mod replicas;
+mod retries;

@@ -1,0 +1,107 @@
+//! Tealway's own responses say whose fault it is.
+
+use std::time::Instant;
+
+use tokio::io::AsyncWriteExt;
+
+use crate::harness::*;
+
+/// Checks both forms of an error, and that its words point at `culprit`.
+async fn assert_page(visitor: &Visitor, path: &str, error: (u16, &str), culprit: &str) {
+    let page = visitor.with("accept", "text/html,application/xhtml+xml,*/*;q=0.8").get(path).await;
+    assert_eq!(page.error(), error);
+    assert!(page.header("content-type").unwrap().starts_with("text/html"), "{page:?}");
+    assert!(page.text().to_lowercase().contains(culprit), "{}", page.text());
+    assert!(page.header("cache-control").is_some_and(|value| value.contains("no-store")), "{page:?}");
+
+    let json = visitor.with("accept", "application/json").get(path).await;
+    assert_eq!(json.error(), error);
+    assert!(json.header("content-type").unwrap().starts_with("application/json"), "{json:?}");
+    assert!(serde_json::from_slice::<serde_json::Value>(&json.body).unwrap().to_string().contains(error.1));
+}
+
+#[tokio::test]
+async fn an_unknown_name_is_404_and_stays_text() {
+    let site = Site::new().await;
+    let server = site.server("blue").args(["--tunnel-wait", "0s"]).start().await;
+    assert_page(&server.visit(site.host("web")), "/", (404, "unknown-name"), "tunnel").await;
+
+    let mut socket = server.visit("<script>x</script>").raw("GET /<img>", "Connection: close\r\n").await;
+    let reply = read_to_end(&mut socket).await.unwrap();
+    assert!(
+        reply.starts_with("HTTP/1.1 4") && !reply.contains("<script>x") && !reply.contains("<img>"),
+        "{reply}"
+    );
+}
+
+#[tokio::test]
+async fn a_refusing_origin_is_502_and_its_address_stays_private() {
+    let address = free_address();
+    let scene = Scene::with(address, &["--origin-wait", "0s"]).await;
+    assert_page(&scene.visitor, "/", (502, "origin-refused"), "origin").await;
+    assert!(!scene.visitor.get("/").await.text().contains(&address.to_string()));
+
+    let upgrade = scene.visitor.with("connection", "upgrade").with("upgrade", "echo");
+    assert_eq!(upgrade.get("/").await.error(), (502, "origin-refused"));
+    assert_eq!(scene.server.status().await.errors_total, 4);
+}
+
+#[tokio::test]
+async fn an_origin_that_does_not_speak_http_is_502() {
+    let (origin, address) = listen().await;
+    let scene = Scene::of(address).await;
+    let unasked_upgrade = "HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n";
+    for answer in ["", "220 mail.test ESMTP\r\n", "HTTP/1.1 200 OK\r\nContent-Le", unasked_upgrade] {
+        let reply = scene.visitor.begin(scene.visitor.request("POST", "/", body("")));
+        next_request(&origin).await.0.write_all(answer.as_bytes()).await.unwrap();
+        assert_eq!(reply.join().await.unwrap().error(), (502, "origin-failed"), "{answer}");
+    }
+}
+
+#[tokio::test]
+async fn an_origins_own_errors_pass_untouched() {
+    let (origin, address) = listen().await;
+    let scene = Scene::of(address).await;
+    let reply = scene.visitor.begin_get("/");
+    let answer = b"HTTP/1.1 503 Busy\r\nContent-Length: 4\r\n\r\nmine";
+    next_request(&origin).await.0.write_all(answer).await.unwrap();
+    let reply = reply.join().await.unwrap();
+    assert_eq!((reply.error(), &*reply.text()), ((503, ""), "mine"));
+    assert_eq!(scene.server.status().await.errors_total, 0);
+}
+
+#[tokio::test]
+async fn a_slow_origin_is_504_and_is_not_asked_twice() {
+    let origin = Origin::start().await;
+    let scene = Scene::with(&origin, &["--response-timeout", "500ms"]).await;
+    assert_page(&scene.visitor, "/?hold", (504, "too-slow"), "origin").await;
+    until("the origin's sockets close", async || origin.open_connections() == 0).await;
+    assert!(origin.requests() <= 2);
+}
+
+#[tokio::test]
+async fn a_tunnel_that_has_just_gone_is_waited_for_before_the_503() {
+    let origin = Origin::start().await;
+    let scene = Scene::with(&origin, &["--tunnel-wait", "1s"]).await;
+    let gone = Instant::now();
+    scene.agent.kill().await;
+    scene.server.holds(0).await;
+    assert_eq!(scene.visitor.get("/").await.error(), (503, "agent-away"));
+    assert!(gone.elapsed() >= secs(1));
+    assert_page(&scene.visitor, "/", (503, "agent-away"), "agent").await;
+}
+
+#[tokio::test]
+async fn requests_wait_for_a_tunnel_on_a_new_server_and_for_one_that_comes_back() {
+    let (site, origin) = (Site::new().await, Origin::start().await);
+    let server = site.server("blue").args(["--tunnel-wait", "60s"]).start().await;
+    let visitor = server.visit(site.host("web"));
+    for _ in 0..2 {
+        let waiting = visitor.begin(visitor.request("POST", "/", body("patient")));
+        server.carries(1).await;
+        let agent = site.agent().tunnel("web", &origin).start().await;
+        assert_eq!(waiting.join().await.unwrap().echo().body_length, 7);
+        agent.kill().await;
+        server.holds(0).await;
+    }
+}

@@ -1,0 +1,35 @@
+//! The smallest whole system: one server, and one agent with a tunnel called `web`.
+
+use std::fmt::Display;
+
+use super::{Agent, Proxy, Server, Site, Visitor};
+
+pub struct Scene {
+    pub visitor: Visitor,
+    pub agent: Agent,
+    pub server: Server,
+    pub site: Site,
+}
+
+impl Scene {
+    pub async fn of(origin: impl Display) -> Self {
+        Self::with(origin, &[]).await
+    }
+
+    pub async fn with(origin: impl Display, server_args: &[&str]) -> Self {
+        let site = Site::new().await;
+        let server = site.server("blue").args(server_args).start().await;
+        let agent = site.agent().tunnel("web", origin).start().await;
+        Self { visitor: server.visit(site.host("web")), agent, server, site }
+    }
+
+    /// The same, with a network between the agent and the server, which `prepare` sets up first.
+    pub async fn over_network(origin: impl Display, prepare: impl FnOnce(&Proxy)) -> (Self, Proxy) {
+        let site = Site::new().await;
+        let server = site.server("blue").unlisted().start().await;
+        let network = Proxy::to(server.ssh).await;
+        prepare(&network);
+        let agent = site.agent().server(network.address).tunnel("web", origin).start().await;
+        (Self { visitor: server.visit(site.host("web")), agent, server, site }, network)
+    }
+}
