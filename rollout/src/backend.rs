@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tealway_shared::status::ServerStatus;
 
 use crate::plan::Policy;
 use crate::record::Record;
 use crate::request::Source;
 use crate::status::Event;
 use crate::time::Time;
+use crate::view::Contact;
 
 /// A cluster, or the processes of a pair. The reconciler asks the servers themselves for the rest.
 ///
@@ -35,8 +35,8 @@ pub trait Backend: Send + Sync + 'static {
     /// Publishes an event, which is already logged. It must not block.
     fn announce(&self, _event: &Event) {}
 
-    /// Passes on each answer from a server.
-    fn heard(&self, _server: &str, _status: &ServerStatus) {}
+    /// Passes on, at each observation, what the reconciler last heard from a server.
+    fn heard(&self, _server: &str, _contact: &Contact) {}
 }
 
 /// A version of the servers, with whatever else makes one pod or process differ from another.

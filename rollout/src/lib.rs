@@ -8,6 +8,7 @@ pub mod client;
 mod driver;
 pub mod gate;
 pub mod kube;
+pub mod pair;
 pub mod plan;
 pub mod record;
 pub mod request;
@@ -18,3 +19,6 @@ pub mod view;
 pub use self::backend::Backend;
 pub use self::driver::Reconciler;
 pub use self::plan::Policy;
+
+#[cfg(test)]
+mod tests;

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tealway_shared::admin::client::Call;
 use tealway_shared::settings::Secret;
 use tealway_shared::status::{Role, ServerStatus, SetRole};
+use tealway_shared::text::printable;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -34,6 +35,7 @@ pub struct Line {
 
 struct Caller {
     address: SocketAddr,
+    colour: String,
     token: Option<Secret>,
     patience: Duration,
     contact: Arc<Mutex<Contact>>,
@@ -43,11 +45,18 @@ struct Caller {
 
 impl Line {
     /// A server that says nothing for `patience` is down.
-    pub fn open(address: SocketAddr, token: Option<Secret>, role: Role, patience: Duration) -> Self {
+    pub fn open(
+        address: SocketAddr,
+        colour: &str,
+        token: Option<Secret>,
+        role: Role,
+        patience: Duration,
+    ) -> Self {
         let (role, wanted) = watch::channel(role);
         let contact = Arc::<Mutex<Contact>>::default();
         let caller = Caller {
             address,
+            colour: colour.to_owned(),
             token,
             patience,
             contact: contact.clone(),
@@ -64,16 +73,20 @@ impl Caller {
         loop {
             let role = *wanted.borrow_and_update();
             let known = self.contact.lock().status.as_ref().is_some_and(|status| status.role == role);
-            let call = if role == Role::Unknown || (known && told.elapsed() < REPEAT_ROLE) {
+            // Addresses get reused, so a server is told nothing until it has said who it is.
+            let identified = self.contact.lock().health == Health::Up;
+            let call = if role == Role::Unknown || !identified || (known && told.elapsed() < REPEAT_ROLE) {
                 Call::get("/v1/status")
             } else {
                 told = Instant::now();
                 Call::post("/v1/role", &SetRole { role })
             };
             let answered = self.ask(call).await;
-            let ready = self.contact.lock().status.as_ref().is_some_and(|status| status.ready);
+            let settled = self.contact.lock().status.as_ref().is_some_and(|status| {
+                status.ready && (role == Role::Unknown || status.role == role || identified)
+            });
             tokio::select! {
-                () = sleep(if answered && ready { POLL } else { SLICE }) => {}
+                () = sleep(if answered && settled { POLL } else { SLICE }) => {}
                 Ok(()) = wanted.changed() => continue,
             }
             if !answered {
@@ -98,6 +111,10 @@ impl Caller {
         };
         let mut contact = self.contact.lock();
         match answer {
+            Ok(status) if status.colour != self.colour => {
+                let colour = printable(&status.colour);
+                contact.health = Health::Unreadable(format!("its address answers as colour \"{colour}\""));
+            }
             Ok(status) => *contact = Contact { health: Health::Up, status: Some(status) },
             Err(error) if error.is::<std::io::Error>() || error.is::<hyper::Error>() => {
                 let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);

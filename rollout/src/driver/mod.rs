@@ -32,11 +32,9 @@ use crate::view::{Probe, View};
 
 const TICK: Duration = Duration::from_millis(100);
 const BACKEND_TIMEOUT: Duration = Duration::from_secs(5);
-/// Replacing the reconciler involves trying the new binary out.
-const ADOPT_TIMEOUT: Duration = Duration::from_secs(60);
 /// An action other than a flip is not repeated sooner, whether it failed or has yet to show.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
-const KEPT_EVENTS: usize = 50;
+pub(crate) const KEPT_EVENTS: usize = 50;
 
 /// Runs rollouts on a backend. It is also the [`tealway_shared::admin::Admin`] that commands talk to.
 pub struct Reconciler<B> {
@@ -149,6 +147,11 @@ impl<B: Backend> Reconciler<B> {
         events.push_back(event);
     }
 
+    /// Takes over the events of a predecessor.
+    pub fn recall(&self, events: Vec<Event>) {
+        *self.events.lock() = events.into();
+    }
+
     fn policy<'a>(&'a self, view: &'a View) -> &'a Policy {
         view.world.policy.as_ref().unwrap_or(&self.policy)
     }
@@ -232,11 +235,17 @@ impl<B: Backend> Term<'_, B> {
             let role = view.role(server);
             let line = self.lines.remove(&server.name).filter(|line| line.address == address);
             let line = line.unwrap_or_else(|| {
-                Line::open(address, reconciler.token.clone(), role, reconciler.policy(&view).failover_after)
+                Line::open(
+                    address,
+                    &server.colour,
+                    reconciler.token.clone(),
+                    role,
+                    reconciler.policy(&view).failover_after,
+                )
             });
             line.role.send_if_modified(|told| std::mem::replace(told, role) != role);
             let contact = line.contact.lock().clone();
-            contact.status.iter().for_each(|status| reconciler.backend.heard(&server.name, status));
+            reconciler.backend.heard(&server.name, &contact);
             view.contacts.insert(server.name.clone(), contact);
             lines.insert(server.name.clone(), line);
         }
@@ -273,14 +282,14 @@ impl<B: Backend> Term<'_, B> {
         if let Some((_, _, error)) = self.recent.iter().find(|(recent, ..)| recent == action) {
             return error.clone().map_or(Ok(false), |error| Err(anyhow!(error)));
         }
-        let (limit, what) = match action {
-            Action::Select { .. } => (BACKEND_TIMEOUT, "cannot move the selector".to_owned()),
-            Action::Roll { colour, .. } => (BACKEND_TIMEOUT, format!("cannot roll {colour}")),
-            Action::Delete { server } => (BACKEND_TIMEOUT, format!("cannot stop {server}")),
-            Action::Adopt { .. } => (ADOPT_TIMEOUT, "cannot replace the supervisor".to_owned()),
+        let what = match action {
+            Action::Select { .. } => "cannot move the selector".to_owned(),
+            Action::Roll { colour, .. } => format!("cannot roll {colour}"),
+            Action::Delete { server } => format!("cannot stop {server}"),
+            Action::Adopt { revision } => format!("cannot run {}", revision.label),
         };
-        let outcome = bounded(limit, self.reconciler.backend.act(action)).await.context(what);
-        if matches!(action, Action::Roll { .. } | Action::Delete { .. }) {
+        let outcome = bounded(BACKEND_TIMEOUT, self.reconciler.backend.act(action)).await.context(what);
+        if !matches!(action, Action::Select { .. }) {
             let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
             self.recent.push((action.clone(), Instant::now(), error));
         }

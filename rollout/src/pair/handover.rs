@@ -1,0 +1,203 @@
+//! Replacing the supervisor by `exec`, with its listeners, servers and waiting sockets kept.
+//!
+//! The new binary gets the same arguments, and [`VARIABLE`] says why it was started: `check` to prove
+//! that it can take over, `boot` to start afresh, or the number of a descriptor that holds a [`Handover`].
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, BufReader, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
+use serde::{Deserialize, Serialize};
+use tealway_shared::text::printable;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::child::Facts;
+use super::door::Port;
+use super::store::Stored;
+use super::{Launch, Supervisor};
+use crate::backend::Revision;
+use crate::status::Event;
+
+const VARIABLE: &str = "TEALWAY_HANDOVER";
+/// The form of [`Handover`] that this release writes. A later one must go on reading it.
+const FORMAT: u32 = 1;
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_OUTPUT: u64 = 1 << 20;
+
+pub enum Start {
+    Plain,
+    Check,
+    /// The installed binary has passed the start on to this stored one.
+    Boot,
+    Takeover(Box<Handover>),
+}
+
+/// What `check` prints.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Checked {
+    pub reads_formats: Vec<u32>,
+    pub version: String,
+    /// How this binary would start its servers, with the settings as they are now.
+    pub launch: Launch,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Handover {
+    pub format: u32,
+    pub own: Revision,
+    pub stored: Stored,
+    pub token: String,
+    pub events: Vec<Event>,
+    pub lock: Descriptor,
+    pub admin: Descriptor,
+    pub listeners: Vec<(Port, Descriptor)>,
+    pub sockets: Vec<(Port, Descriptor)>,
+    pub children: Vec<(Facts, [Descriptor; 3])>,
+}
+
+/// A descriptor that was left open across `exec`. Each is listed once, and taking it uses it up.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Descriptor(RawFd);
+
+impl Descriptor {
+    #[allow(unsafe_code)]
+    pub fn take(self) -> io::Result<OwnedFd> {
+        if self.0 <= 2 {
+            return Err(io::Error::other("it is not an inherited descriptor"));
+        }
+        // SAFETY: the previous supervisor left it open for us, so nothing in this process owns it.
+        // If it is not open after all, fcntl fails and it is never owned.
+        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(self.0) }, FdFlags::CLOEXEC)?;
+        Ok(unsafe { OwnedFd::from_raw_fd(self.0) })
+    }
+}
+
+impl Start {
+    pub fn from_environment() -> Result<Self> {
+        let read = |number: &str| -> Result<Handover> {
+            let file = File::from(Descriptor(number.parse()?).take()?);
+            Ok(serde_json::from_reader(BufReader::new(file))?)
+        };
+        Ok(match std::env::var(VARIABLE).unwrap_or_default().as_str() {
+            "" => Self::Plain,
+            "check" => Self::Check,
+            "boot" => Self::Boot,
+            number => Self::Takeover(Box::new(
+                read(number).with_context(|| format!("{VARIABLE} is for the pair's own use; unset it"))?,
+            )),
+        })
+    }
+}
+
+impl Checked {
+    pub fn of_this_binary(launch: Launch) -> Self {
+        Self { reads_formats: vec![FORMAT], version: tealway_shared::VERSION.into(), launch }
+    }
+}
+
+/// Has a binary read this pair's settings and state, and say whether it can take over.
+pub async fn check(binary: &Path) -> Result<Checked> {
+    let mut command = tokio::process::Command::from(successor(binary, "check"));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let run = async {
+        let mut child = loop {
+            match command.spawn() {
+                // A process that was forked while the copy was open holds it until its own exec.
+                Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {}
+                spawned => break spawned.map_err(|error| anyhow!("it does not start ({error})"))?,
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        };
+        let (output, errors) = tokio::join!(read_all(child.stdout.take()), read_all(child.stderr.take()));
+        anyhow::Ok((child.wait().await?, output, errors))
+    };
+    let silent = |_| anyhow!("it gave no answer in {CHECK_TIMEOUT:?}");
+    let (status, output, errors) = tokio::time::timeout(CHECK_TIMEOUT, run).await.map_err(silent)??;
+    if !status.success() {
+        let mut lines = errors.lines();
+        let cause = lines.clone().find_map(|line| line.strip_prefix("error: ")).or_else(|| lines.next_back());
+        bail!(cause.map_or_else(|| format!("it ended with {status}"), printable));
+    }
+    let checked: Checked = serde_json::from_str(&output).map_err(|_| anyhow!("it is not Tealway"))?;
+    ensure!(
+        checked.reads_formats.contains(&FORMAT),
+        "it cannot take over from a running {}; install it and restart the pair instead",
+        tealway_shared::VERSION
+    );
+    Ok(checked)
+}
+
+/// Passes a fresh start on to a stored binary. It returns only if that fails.
+pub async fn boot(binary: &Path) -> Result<Infallible> {
+    check(binary).await?;
+    Err(successor(binary, "boot").exec().into())
+}
+
+/// Becomes `revision`. It returns only if that fails, and then nothing has changed.
+pub async fn replace(supervisor: &Supervisor, revision: &Revision) -> Result<Infallible> {
+    let binary = supervisor.store.binary(&revision.spec);
+    check(&binary).await?;
+    let _no_write_in_progress = supervisor.disk.lock().await;
+    // From here on nothing yields, and the runtime has one thread, so no socket is in anybody's hands.
+    let mut fleet = supervisor.fleet.lock();
+    fleet.children.iter_mut().for_each(|child| child.refresh());
+    let fleet = &*fleet;
+    let still_wanted = fleet.stored.colours.get(&fleet.stored.active).is_some_and(|r| r.id == revision.id);
+    ensure!(still_wanted && !fleet.closing, "that version is no longer active");
+
+    let mut kept = Vec::new();
+    let mut keep = |descriptor| {
+        kept.push(descriptor);
+        Descriptor(BorrowedFd::as_raw_fd(&descriptor))
+    };
+    let door = &fleet.door;
+    let unsorted = door.unsorted.values().map(|unsorted| (&unsorted.port, unsorted.socket.as_fd()));
+    let sockets = door.waiting.iter().map(|waiting| (&waiting.port, waiting.socket.as_fd())).chain(unsorted);
+    let handover = Handover {
+        format: FORMAT,
+        own: revision.clone(),
+        stored: fleet.stored.clone(),
+        token: supervisor.token.expose().into(),
+        events: fleet.events.iter().cloned().collect(),
+        lock: keep(supervisor.lock.as_fd()),
+        admin: keep(supervisor.admin.as_fd()),
+        listeners: door.listeners.iter().map(|(port, l)| (port.clone(), keep(l.socket.as_fd()))).collect(),
+        sockets: sockets.map(|(port, socket)| (port.clone(), keep(socket))).collect(),
+        children: fleet.children.iter().map(|c| (c.facts.clone(), c.descriptors().map(&mut keep))).collect(),
+    };
+    let mut file = tempfile::tempfile_in(&supervisor.store.folder)?;
+    file.write_all(&serde_json::to_vec(&handover)?)?;
+    file.rewind()?;
+    let kept = || kept.iter().copied().chain([file.as_fd()]);
+
+    tracing::info!(version = %revision.label, "replacing the supervisor");
+    let error = match kept().try_for_each(|descriptor| fcntl_setfd(descriptor, FdFlags::empty())) {
+        Ok(()) => successor(&binary, &file.as_raw_fd().to_string()).exec(),
+        Err(error) => error.into(),
+    };
+    kept().try_for_each(|descriptor| fcntl_setfd(descriptor, FdFlags::CLOEXEC))?;
+    Err(error.into())
+}
+
+fn successor(binary: &Path, purpose: &str) -> Command {
+    let mut command = Command::new(binary);
+    command.arg0("tealway").args(std::env::args_os().skip(1)).env(VARIABLE, purpose);
+    command
+}
+
+async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> String {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe {
+        let _ = pipe.take(MAX_OUTPUT).read_to_end(&mut bytes).await;
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
