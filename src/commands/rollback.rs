@@ -1,6 +1,33 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `tealway rollback`.
 
-pub async fn run(_: Args, _: crate::cli::Context) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`tealway rollback` is not built yet")
+use std::process::ExitCode;
+
+use anyhow::Result;
+use tealway_rollout::client::{Client, Target};
+use tealway_rollout::request::Change;
+
+use super::switch::follow::{self, ChangeSettings, ROLL_TIMEOUT};
+use crate::cli::Context;
+
+const EXAMPLES: &str = "\
+It is immediate while the previous version is still the standby. During an upgrade that has not yet
+moved traffic, it gives that upgrade up.
+
+Examples:
+  tealway rollback --dry-run    what would it go back to?
+  tealway rollback
+  tealway rollback --context prod -n tealway";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    change: ChangeSettings,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn run(args: Args, _: Context) -> Result<ExitCode> {
+    let client = Client::connect(&args.target).await?;
+    follow::run(&client, Change::Rollback, &args.change, ROLL_TIMEOUT).await
 }

@@ -1,0 +1,235 @@
+//! The demo's processes and files, from their start to their removal.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::future::select_all;
+use serde_json::Value;
+use tealway_rollout::client::{Client, Target};
+use tealway_rollout::status::{State, Status};
+use tealway_shared::keys;
+use tealway_shared::text::printable;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::{Child, ChildStderr, Command};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::dns;
+use super::sample::Sample;
+use crate::commands::switch::follow::Progress;
+
+/// How long any step may take, on a machine that is very busy.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+const USUAL_PORT: u16 = 8080;
+const ANY_PORT: &str = "127.0.0.1:0";
+const STOP_WAIT: Duration = Duration::from_secs(8);
+
+pub struct Stage {
+    folder: TempDir,
+    actors: Vec<Actor>,
+}
+
+/// The running system.
+pub struct Scene {
+    pub http: SocketAddr,
+    pub client: Client,
+    pub sample: Sample,
+    /// Whether `demo.localhost` is the user's app. The sample is then at `sample.localhost`.
+    pub has_app: bool,
+    _dns: AbortOnDropHandle<()>,
+}
+
+struct Actor {
+    name: &'static str,
+    process: Child,
+    /// Ends with the process, and gives its error message.
+    log: JoinHandle<String>,
+}
+
+impl Stage {
+    pub fn new() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("tealway-").tempdir();
+        let folder =
+            folder.context("cannot make a temporary folder; set TMPDIR to one that you can write")?;
+        Ok(Self { folder, actors: Vec::new() })
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.folder.path().to_owned()
+    }
+
+    pub async fn set(&mut self, app: Option<u16>, progress: &mut Progress) -> Result<Scene> {
+        if let Some(port) = app {
+            let mend = "start your app first, or leave the port out for a sample page";
+            ensure!(is_answered(port).await, "nothing listens on port {port} of this machine; {mend}");
+        }
+        let key = keys::generate()?;
+        let grant = format!(
+            "name=\"demo,sample\",domain=\"localhost\" {}\n",
+            keys::authorized_line(key.public_key())
+        );
+        tealway_shared::text::write_private(
+            &self.state_dir().join("agent_key"),
+            keys::to_text(&key)?.as_bytes(),
+        )?;
+        std::fs::write(self.state_dir().join("authorized_keys"), grant)?;
+
+        progress.waiting("starting blue and green");
+        let ports = self.start_pair().await?;
+        let address = |name: &str| ports[name].as_str().unwrap_or_default().parse::<SocketAddr>();
+        let (http, blue, green) =
+            (address("http")?, address("blue_ssh")?.port(), address("green_ssh")?.port());
+        let client =
+            Client::connect(&Target { state_dir: Some(self.state_dir()), ..Target::default() }).await?;
+        let ready = |status: &Status| status.servers.iter().filter(|s| s.state == State::Ready).count() == 2;
+        self.until(&client, "blue and green to start", ready).await?;
+        progress.event(false, &format!("blue and green are running, behind {http}"));
+
+        let (dns, _dns) = dns::start(&[("blue", blue), ("green", green)]).await?;
+        let records = format!("SRV _tealway._tcp.{} lists ports {blue} and {green}", dns::SERVERS);
+        progress.event(false, &format!("DNS is at {dns}; {records}"));
+
+        progress.waiting("starting the agent");
+        let sample = Sample::start().await?;
+        let own = format!("127.0.0.1:{}", sample.port);
+        let mut agent = self.command("agent")?;
+        agent.args(["--server", dns::SERVERS, "--dns", &dns.to_string(), "--label", "demo"]);
+        agent.args(["--host-key", ports["host_key"].as_str().unwrap_or_default()]);
+        agent.arg(format!("demo={},domain=localhost", app.map_or(own.clone(), |port| port.to_string())));
+        agent.args(app.map(|_| format!("sample={own}")));
+        self.spawn("the agent", agent)?;
+        let tunnels = 1 + usize::from(app.is_some());
+        let linked = |status: &Status| status.gate.as_ref().is_some_and(|gate| gate.held >= tunnels);
+        self.until(&client, "the agent to reach both colours", linked).await?;
+        let what = app.map_or("a sample page".into(), |port| format!("port {port}"));
+        let url = format!("http://demo.localhost:{}", http.port());
+        progress.event(false, &format!("the agent found both, and publishes {what} at {url}"));
+        Ok(Scene { http, client, sample, has_app: app.is_some(), _dns })
+    }
+
+    /// Waits until a process ends unasked, and says why it did.
+    pub async fn collapse(&mut self) -> String {
+        if self.actors.is_empty() {
+            return "nothing is running".into();
+        }
+        let (_, index, _) =
+            select_all(self.actors.iter_mut().map(|actor| Box::pin(actor.process.wait()))).await;
+        // If Ctrl-C ended it, ours arrives in this time.
+        sleep(Duration::from_millis(200)).await;
+        let actor = self.actors.remove(index);
+        let error = actor.log.await.unwrap_or_default();
+        format!("{} stopped{}{error}", actor.name, if error.is_empty() { "" } else { ": " })
+    }
+
+    pub async fn clear(mut self) {
+        self.actors
+            .iter()
+            .filter_map(|actor| actor.process.id())
+            .for_each(tealway_rollout::pair::stop_at_once);
+        for actor in &mut self.actors {
+            if timeout(STOP_WAIT, actor.process.wait()).await.is_err() {
+                let _ = actor.process.kill().await;
+            }
+        }
+    }
+
+    /// Gives the pair's `listening` line.
+    async fn start_pair(&mut self) -> Result<Value> {
+        let mut wanted = if is_answered(USUAL_PORT).await { 0 } else { USUAL_PORT };
+        let mut tries = 0;
+        loop {
+            // The URL must name the port before the pair binds it, so another program may get there first.
+            let free = match TcpListener::bind((Ipv4Addr::LOCALHOST, std::mem::take(&mut wanted))).await {
+                Ok(listener) => listener,
+                Err(_) => TcpListener::bind(ANY_PORT).await.context("cannot listen on 127.0.0.1")?,
+            };
+            let http = free.local_addr()?;
+            drop(free);
+            let mut pair = self.command("pair")?;
+            pair.args([
+                "--public-url",
+                &format!("http://localhost:{}", http.port()),
+                "--http",
+                &http.to_string(),
+            ]);
+            pair.args(["--ssh", ANY_PORT, "--admin", ANY_PORT, "--failover-after", "10s"]);
+            pair.args(["blue", "green"].map(|colour| format!("--colour-ssh={colour}={ANY_PORT}")));
+            pair.arg("--authorized-keys").arg(self.state_dir().join("authorized_keys"));
+            let listening = timeout(PATIENCE, self.spawn("the pair", pair)?).await;
+            if let Ok(ports) = listening.context("the pair did not start")? {
+                return Ok(ports);
+            }
+            let error = self.collapse().await;
+            tries += 1;
+            ensure!(tries < 5 && error.contains("--http:"), error);
+        }
+    }
+
+    async fn until(&mut self, client: &Client, what: &str, reached: impl Fn(&Status) -> bool) -> Result<()> {
+        let asking = async {
+            while !client.status().await.is_ok_and(|status| reached(&status)) {
+                sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            outcome = timeout(PATIENCE, asking) => outcome.map_err(|_| anyhow!("waited in vain for {what}")),
+            error = self.collapse() => bail!(error.replace("--state-dir", "TMPDIR")),
+        }
+    }
+
+    fn command(&self, subcommand: &str) -> Result<Command> {
+        let mut command =
+            Command::new(std::env::current_exe().context("cannot find this program's own file")?);
+        // The user's own settings and proxy are for other things than this.
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_ascii_uppercase();
+            if upper.starts_with("TEALWAY_") || upper.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        command.args([subcommand, "--log-format", "json", "--state-dir"]).arg(self.state_dir());
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+        Ok(command)
+    }
+
+    fn spawn(&mut self, name: &'static str, mut command: Command) -> Result<oneshot::Receiver<Value>> {
+        let mut process = command.spawn().with_context(|| format!("cannot start {name}"))?;
+        let (listening, ports) = oneshot::channel();
+        let log = tokio::spawn(read_log(process.stderr.take().context("it has no log")?, listening));
+        self.actors.push(Actor { name, process, log });
+        Ok(ports)
+    }
+}
+
+/// Passes on the first `listening` line, and keeps the error. The rest is shown with `--log debug`.
+async fn read_log(log: ChildStderr, listening: oneshot::Sender<Value>) -> String {
+    let (mut lines, mut listening, mut error) = (BufReader::new(log).lines(), Some(listening), String::new());
+    while let Ok(Some(line)) = lines.next_line().await {
+        tracing::debug!("{}", printable(&line));
+        if let Some(message) = line.strip_prefix("error: ") {
+            error = printable(message);
+        } else if let Ok(event) = serde_json::from_str::<Value>(&line)
+            && let Some(listening) = listening.take_if(|_| event["message"] == "listening")
+        {
+            let _ = listening.send(event);
+        }
+    }
+    error
+}
+
+/// A browser may try either loopback address, and a bind would not notice a program on the other.
+async fn is_answered(port: u16) -> bool {
+    for host in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+        if let Ok(Ok(_)) = timeout(Duration::from_secs(2), TcpStream::connect((host, port))).await {
+            return true;
+        }
+    }
+    false
+}
