@@ -44,6 +44,8 @@ pub enum Note {
 pub enum Frame {
     Socket(Entrance, OwnedFd),
     Note(Note),
+    /// The kernel dropped a socket, because this process had no descriptor left for it.
+    Dropped,
 }
 
 const NOTE: u8 = 0;
@@ -83,10 +85,7 @@ pub async fn receive(channel: &UnixStream) -> io::Result<Frame> {
             4 => Entrance::Tcp(number),
             _ => continue,
         };
-        // The kernel drops the descriptor if this process has no room for it.
-        if let Some(socket) = socket {
-            return Ok(Frame::Socket(entrance, socket));
-        }
+        return Ok(socket.map_or(Frame::Dropped, |socket| Frame::Socket(entrance, socket)));
     }
 }
 

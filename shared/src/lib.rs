@@ -2,17 +2,22 @@
 
 pub mod address;
 pub mod admin;
+pub mod backoff;
 pub mod discovery;
 pub mod greeting;
 pub mod handoff;
 pub mod keys;
+pub mod link;
 pub mod lobby;
 pub mod names;
 pub mod net;
+pub mod pipe;
+pub mod protocol;
 pub mod settings;
 pub mod signals;
 pub mod status;
 pub mod text;
+pub mod tls;
 
 /// The release that this binary belongs to.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,88 @@
+//! Serving HTTP/1.1 or HTTP/2 on a visitor's connection.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tealway_shared::pipe::BoxPipe;
+
+use super::request;
+use super::visit::{Visit, VisitorIo};
+
+pub(super) const MAX_HEADERS: usize = 256;
+/// What hyper may hold of one message, unless headers may be larger.
+pub(super) const BUFFER: usize = 128 << 10;
+const H2_STREAMS: u32 = 256;
+const H2_STREAM_WINDOW: u32 = 1 << 20;
+/// Several streams' worth, so that one stalled upload does not stop the visitor's others.
+const H2_CONNECTION_WINDOW: u32 = 8 << 20;
+
+pub(super) async fn serve(visit: Arc<Visit>, pipe: BoxPipe) {
+    let io = TokioIo::new(VisitorIo::new(pipe, visit.clone()));
+    let serving = async { if visit.h2 { Box::pin(serve_h2(&visit, io)).await } else { serve_h1(&visit, io).await } };
+    let mut serving = pin!(serving);
+    tokio::select! {
+        biased;
+        () = &mut serving => {}
+        () = visit.over.cancelled() => {}
+        () = visit.server.life.turn_to_be_shed() => visit.mark_broken(),
+    }
+    visit.end();
+}
+
+async fn serve_h1(visit: &Arc<Visit>, io: TokioIo<VisitorIo>) {
+    let max_header_size = visit.server.settings.common.limits.max_header_size;
+    // hyper's own header timeout also runs while a connection is idle, so `Visit` keeps the time.
+    let connection = http1::Builder::new()
+        .header_read_timeout(None)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .max_headers(MAX_HEADERS)
+        .max_header_size(max_header_size)
+        .max_buf_size(BUFFER.max(max_header_size))
+        .serve_connection(io, service_fn(|request| async { Ok::<_, Infallible>(request::handle(visit, request).await) }))
+        .with_upgrades();
+    tokio::select! {
+        biased;
+        _ = connection => {}
+        _ = visit.overdue() => {}
+    }
+}
+
+async fn serve_h2(visit: &Arc<Visit>, io: TokioIo<VisitorIo>) {
+    let common = &visit.server.settings.common;
+    let service = service_fn(|request| {
+        let visit = visit.clone();
+        async move { Ok::<_, Infallible>(request::handle(&visit, request).await) }
+    });
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .max_concurrent_streams(H2_STREAMS)
+        // A browser that leaves a page cancels all its requests at once. More than that is a flood.
+        .max_pending_accept_reset_streams(H2_STREAMS as usize)
+        .max_header_list_size(u32::try_from(common.limits.max_header_size).unwrap_or(u32::MAX))
+        .initial_stream_window_size(H2_STREAM_WINDOW)
+        .initial_connection_window_size(H2_CONNECTION_WINDOW)
+        .max_send_buf_size(BUFFER)
+        .serve_connection(io, service);
+    let mut connection = pin!(connection);
+    loop {
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = visit.move_along.notified() => connection.as_mut().graceful_shutdown(),
+            idle = visit.overdue() => {
+                if !idle {
+                    return;
+                }
+                // GOAWAY lets a request that is just being sent run, so look again after a while.
+                connection.as_mut().graceful_shutdown();
+                if tokio::time::timeout(common.waits.header_timeout, &mut connection).await.is_ok() || !visit.is_busy() {
+                    return;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! PROXY protocol headers, versions 1 and 2, from a load balancer that the operator has listed.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use ppp::{v1, v2};
+use tealway_shared::handoff::Entrance;
+use tealway_shared::net::canonical;
+use tokio::net::TcpStream;
+
+use super::{Addresses, more};
+
+const V1_PREFIX: &[u8] = b"PROXY ";
+const V1_LONGEST: usize = 107;
+const V2_FIXED: usize = 16;
+/// Room for the extensions that cloud load balancers add.
+const V2_LONGEST: usize = 4096;
+/// An SSH client may wait for the server to speak, whereas a load balancer sends its header at once.
+const SSH_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq)]
+pub enum Parsed {
+    Incomplete,
+    /// These bytes are not a header.
+    Absent,
+    Invalid,
+    /// Its length, and the addresses, which a health check leaves out.
+    Header(usize, Option<Addresses>),
+}
+
+/// Takes a header off the front of `first`. The outer `None` drops the connection.
+///
+/// Only TCP tunnels insist on one, because their own bytes could be anything. Elsewhere probes from
+/// inside the listed networks may go without.
+pub(super) async fn read(socket: &mut TcpStream, first: &mut BytesMut, entrance: Entrance) -> Option<Option<Addresses>> {
+    if entrance == Entrance::Ssh && tokio::time::timeout(SSH_PATIENCE, socket.peek(&mut [0])).await.is_err() {
+        return Some(None);
+    }
+    loop {
+        match parse(first) {
+            Parsed::Incomplete => first.extend_from_slice(&more(socket).await?),
+            Parsed::Absent if !matches!(entrance, Entrance::Tcp(_)) => return Some(None),
+            Parsed::Absent | Parsed::Invalid => return None,
+            Parsed::Header(length, addresses) => {
+                first.advance(length);
+                return Some(addresses);
+            }
+        }
+    }
+}
+
+/// Finds where a header ends, and has `ppp` read it.
+pub fn parse(bytes: &[u8]) -> Parsed {
+    let pair = |remote: SocketAddr, local: SocketAddr| Addresses { remote: canonical(remote), local: canonical(local) };
+    if bytes.starts_with(V1_PREFIX) {
+        let Some(end) = bytes.iter().take(V1_LONGEST).position(|&byte| byte == b'\n') else {
+            return if bytes.len() < V1_LONGEST { Parsed::Incomplete } else { Parsed::Invalid };
+        };
+        let Some(Ok(header)) = bytes.get(..=end).filter(|line| line.is_ascii()).map(v1::Header::try_from) else {
+            return Parsed::Invalid;
+        };
+        let addresses = match header.addresses {
+            v1::Addresses::Tcp4(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            v1::Addresses::Tcp6(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            v1::Addresses::Unknown => None,
+        };
+        return Parsed::Header(end + 1, addresses);
+    }
+    if bytes.starts_with(v2::PROTOCOL_PREFIX) {
+        let Some(&[high, low]) = bytes.get(V2_FIXED - 2..V2_FIXED) else { return Parsed::Incomplete };
+        let length = V2_FIXED + usize::from(u16::from_be_bytes([high, low]));
+        let header = match bytes.get(..length).map(v2::Header::try_from) {
+            _ if length > V2_LONGEST => return Parsed::Invalid,
+            None => return Parsed::Incomplete,
+            Some(Err(_)) => return Parsed::Invalid,
+            Some(Ok(header)) => header,
+        };
+        let addresses = match header.addresses {
+            _ if header.command == v2::Command::Local => None,
+            v2::Addresses::IPv4(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            v2::Addresses::IPv6(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            _ => None,
+        };
+        return Parsed::Header(length, addresses);
+    }
+    if V1_PREFIX.starts_with(bytes) || v2::PROTOCOL_PREFIX.starts_with(bytes) { Parsed::Incomplete } else { Parsed::Absent }
+}

@@ -1,0 +1,121 @@
+//! One line of `authorized_keys`: `[OPTION,…] TYPE BASE64 [COMMENT]`.
+
+use tealway_shared::keys::PublicKey;
+use tealway_shared::names::{Domain, OwnerId, TunnelName};
+use tealway_shared::text::printable;
+
+/// OpenSSH's options for things that a Tealway server never offers, or always does.
+const HARMLESS: &[&str] = &[
+    "restrict",
+    "port-forwarding",
+    "pty",
+    "no-pty",
+    "no-agent-forwarding",
+    "no-x11-forwarding",
+    "no-user-rc",
+];
+
+pub(super) struct Line {
+    pub key: PublicKey,
+    pub authority: bool,
+    pub principals: Vec<String>,
+    pub id: Option<OwnerId>,
+    pub grants: Vec<Grant>,
+}
+
+#[derive(Debug)]
+pub(super) enum Grant {
+    Name(String),
+    Domain(String),
+    Port(u16, Option<String>),
+}
+
+/// `None` for a comment or a blank line.
+pub(super) fn parse(text: &str) -> Result<Option<Line>, String> {
+    let text = text.trim();
+    if text.is_empty() || text.starts_with('#') {
+        return Ok(None);
+    }
+    if text.contains("PRIVATE KEY") {
+        return Err("this is a private key, where the line from its .pub file belongs".into());
+    }
+    let words = split(text, char::is_whitespace, true)?;
+    let start = words.iter().position(|word| is_key_type(word)).ok_or("there is no key, such as ssh-ed25519 AAAA…")?;
+    let key = words[start..].iter().take(2).copied().collect::<Vec<_>>().join(" ");
+    let key = PublicKey::from_openssh(&key).map_err(|_| "the key is damaged or cut short; copy it again, on one line")?;
+
+    let mut line = Line { key, authority: false, principals: Vec::new(), id: None, grants: Vec::new() };
+    for word in &words[..start] {
+        for option in split(word, |c| c == ',', false)? {
+            let (name, value) = option.split_once('=').unwrap_or((option, ""));
+            line.set(&name.to_ascii_lowercase(), value.trim_matches('"'))?;
+        }
+    }
+    Ok(Some(line))
+}
+
+impl Line {
+    fn set(&mut self, option: &str, value: &str) -> Result<(), String> {
+        let items = value.split(',').map(str::trim);
+        match option {
+            "cert-authority" => self.authority = true,
+            "principals" if items.clone().any(str::is_empty) => return Err("a principal is empty".into()),
+            "principals" => self.principals.extend(items.map(str::to_owned)),
+            "id" if self.id.is_some() => return Err("id= is given twice".into()),
+            "id" => self.id = Some(value.parse()?),
+            "name" | "domain" | "port" => {
+                for item in items {
+                    self.grants.push(grant(option, item)?);
+                }
+            }
+            harmless if HARMLESS.contains(&harmless) => {}
+            // Ignoring a restriction such as from= would let in more than its author meant.
+            _ => {
+                let known = "id, name, domain, port, cert-authority and principals";
+                return Err(format!("\"{}\" is not an option here, where there are {known}", printable(option)));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn grant(option: &str, item: &str) -> Result<Grant, String> {
+    Ok(match option {
+        "name" => Grant::Name(item.parse::<TunnelName>()?.to_string()),
+        "domain" => {
+            let (star, domain) = item.strip_prefix("*.").map_or(("", item), |domain| ("*.", domain));
+            Grant::Domain(format!("{star}{}", domain.trim_end_matches('.').parse::<Domain>()?))
+        }
+        _ => {
+            let (tunnel, port) = item.split_once(':').map_or((None, item), |(tunnel, port)| (Some(tunnel), port));
+            let port = port.parse().ok().filter(|&port| port != 0);
+            let port = port.ok_or_else(|| format!("\"{}\" is not PORT or NAME:PORT", printable(item)))?;
+            Grant::Port(port, tunnel.map(str::parse::<TunnelName>).transpose()?.map(|name| name.to_string()))
+        }
+    })
+}
+
+fn is_key_type(word: &str) -> bool {
+    ["ssh-", "ecdsa-sha2-", "sk-"].iter().any(|prefix| word.starts_with(prefix))
+}
+
+/// Splits outside double quotes. With `stop_after_key`, the comment is left alone, whatever it holds.
+fn split(text: &str, separates: fn(char) -> bool, stop_after_key: bool) -> Result<Vec<&str>, String> {
+    let (mut parts, mut start, mut quoted) = (Vec::<&str>::new(), 0, false);
+    for (index, character) in text.char_indices() {
+        quoted ^= character == '"';
+        if quoted || !separates(character) {
+            continue;
+        }
+        parts.extend(text.get(start..index).filter(|part| !part.is_empty()));
+        start = index + character.len_utf8();
+        if stop_after_key && matches!(parts.as_slice(), [.., kind, _] if is_key_type(kind)) {
+            return Ok(parts);
+        }
+    }
+    if quoted {
+        return Err("a quote is not closed".into());
+    }
+    parts.extend(text.get(start..).filter(|part| !part.is_empty()));
+    Ok(parts)
+}

@@ -1,0 +1,218 @@
+//! Who may publish, and under which names: `authorized_keys`.
+
+mod certificate;
+mod line;
+pub mod naming;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use tealway_shared::keys::{self, Certificate, PublicKey};
+use tealway_shared::names::{Domain, OwnerId};
+use tealway_shared::protocol;
+
+use self::line::{Grant, Line};
+
+/// What a client proved at login.
+#[derive(Clone, Debug)]
+pub enum Credential {
+    Key(PublicKey),
+    Certified { key: PublicKey, authority: PublicKey, principal: String },
+}
+
+impl Credential {
+    pub fn key(&self) -> &PublicKey {
+        match self {
+            Self::Key(key) | Self::Certified { key, .. } => key,
+        }
+    }
+}
+
+/// What one owner may use beyond `<name>-<id>`. Keys that share an id share these.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grants {
+    pub names: BTreeSet<String>,
+    /// Each is a domain, or `*.` and a domain.
+    pub domains: BTreeSet<String>,
+    /// With the tunnel that it is meant for, if the grant says.
+    pub ports: BTreeMap<u16, Option<String>>,
+}
+
+#[derive(Debug, Default)]
+pub struct AuthorizedKeys {
+    any_key: bool,
+    keys: HashMap<Vec<u8>, OwnerId>,
+    authorities: HashMap<Vec<u8>, Vec<Authority>>,
+    grants: BTreeMap<OwnerId, Arc<Grants>>,
+    /// Depends on what the file means, not on its order or comments.
+    pub digest: String,
+}
+
+#[derive(Debug)]
+struct Authority {
+    /// Empty for any.
+    principals: Vec<String>,
+    id: Option<OwnerId>,
+}
+
+/// Something that was left out, by line number.
+pub type Complaint = (usize, String);
+
+impl AuthorizedKeys {
+    /// Takes all that is sound. A bad line or grant costs only itself.
+    pub fn parse(text: &str, base: &Domain, any_key: bool) -> (Self, Vec<Complaint>) {
+        let mut file = Self { any_key, ..Self::default() };
+        let (mut complaints, mut asked) = (Vec::new(), Vec::new());
+        let mut meaning = BTreeSet::from([format!("any {any_key}")]);
+        for (text, number) in text.lines().zip(1..) {
+            match line::parse(text).and_then(|line| line.map(|line| file.admit(line)).transpose()) {
+                Ok(None) => {}
+                Ok(Some((summary, grants))) => {
+                    meaning.insert(summary);
+                    asked.extend(grants.into_iter().map(|(owner, grant)| (number, owner, grant)));
+                }
+                Err(cause) => complaints.push((number, format!("{cause}; the line is ignored"))),
+            }
+        }
+
+        let authorities = file.authorities.values().flatten().filter_map(|authority| authority.id.as_ref());
+        let ids: BTreeSet<&str> = file.keys.values().chain(authorities).map(OwnerId::as_str).collect();
+        let mut claims = Claims { base, ids, holders: BTreeMap::new() };
+        let mut granted: BTreeMap<OwnerId, Grants> = BTreeMap::new();
+        for (number, owner, grant) in asked {
+            if let Err(cause) = claims.claim(&owner, &grant) {
+                complaints.push((number, format!("{cause}; that grant is ignored")));
+                continue;
+            }
+            meaning.insert(format!("{owner} {grant:?}"));
+            let grants = granted.entry(owner).or_default();
+            match grant {
+                Grant::Name(name) => drop(grants.names.insert(name)),
+                Grant::Domain(domain) => drop(grants.domains.insert(domain)),
+                Grant::Port(port, tunnel) => drop(grants.ports.insert(port, tunnel)),
+            }
+        }
+        file.grants = granted.into_iter().map(|(owner, grants)| (owner, Arc::new(grants))).collect();
+        file.digest = protocol::digest(Vec::from_iter(meaning).join("\n").as_bytes())[..16].to_owned();
+        complaints.sort();
+        (file, complaints)
+    }
+
+    pub fn owner_of(&self, credential: &Credential) -> Option<OwnerId> {
+        match credential {
+            Credential::Key(key) => {
+                self.keys.get(&keys::blob(key)).cloned().or_else(|| self.any_key.then(|| keys::owner_of(key)))
+            }
+            Credential::Certified { authority, principal, .. } => {
+                let blob = keys::blob(authority);
+                let lines = self.authorities.get(&blob)?;
+                let named = lines.iter().find(|line| line.principals.contains(principal));
+                let line = named.or_else(|| lines.iter().find(|line| line.principals.is_empty()))?;
+                Some(line.id.clone().unwrap_or_else(|| principal_id(&blob, principal)))
+            }
+        }
+    }
+
+    /// Checks a certificate. The user name chooses among its principals, if it is one of them.
+    pub fn certify(&self, certificate: &Certificate, user: &str, from: std::net::IpAddr) -> Result<Credential, String> {
+        certificate::check(certificate, from)?;
+        let key = PublicKey::from(certificate.public_key().clone());
+        let authority = PublicKey::from(certificate.signature_key().clone());
+        let principals = certificate.valid_principals();
+        let by_preference = principals.iter().filter(|principal| *principal == user).chain(principals);
+        by_preference
+            .map(|principal| Credential::Certified {
+                key: key.clone(),
+                authority: authority.clone(),
+                principal: principal.clone(),
+            })
+            .find(|credential| self.owner_of(credential).is_some())
+            .ok_or_else(|| "no cert-authority line trusts its authority for any of its principals".into())
+    }
+
+    /// Whether a login with this key could succeed. russh shows a certificate's key before its authority.
+    pub fn might_admit(&self, key: &PublicKey) -> bool {
+        self.any_key || !self.authorities.is_empty() || self.keys.contains_key(&keys::blob(key))
+    }
+
+    pub fn grants_of(&self, owner: &OwnerId) -> Arc<Grants> {
+        self.grants.get(owner).cloned().unwrap_or_default()
+    }
+
+    pub fn ports(&self) -> BTreeSet<u16> {
+        self.grants.values().flat_map(|grants| grants.ports.keys().copied()).collect()
+    }
+
+    /// Adds a line's key. Returns what it means, and the grants that it asks for.
+    fn admit(&mut self, line: Line) -> Result<(String, Vec<(OwnerId, Grant)>), String> {
+        let blob = keys::blob(&line.key);
+        let summary = format!("{} {:?} {:?} {}", keys::authorized_line(&line.key), line.id, line.principals, line.authority);
+        let owner = match (&line.id, line.authority, line.principals.as_slice()) {
+            (_, false, [_, ..]) => return Err("principals= needs cert-authority".into()),
+            (Some(id), ..) => Some(id.clone()),
+            (None, false, []) => Some(keys::owner_of(&line.key)),
+            (None, true, [principal]) => Some(principal_id(&blob, principal)),
+            (None, true, _) if line.grants.is_empty() => None,
+            (None, true, _) => return Err("a grant needs one owner: give id=, or exactly one principal".into()),
+        };
+        if line.authority {
+            self.authorities.entry(blob).or_default().push(Authority { principals: line.principals, id: line.id });
+        } else if let Some(owner) = &owner
+            && self.keys.entry(blob).or_insert_with(|| owner.clone()) != owner
+        {
+            return Err("an earlier line gives this key another id".into());
+        }
+        Ok((summary, line.grants.into_iter().filter_map(|grant| Some((owner.clone()?, grant))).collect()))
+    }
+}
+
+/// A fresh key with the same principal keeps its id. A blob says its own length, so this is unambiguous.
+fn principal_id(authority: &[u8], principal: &str) -> OwnerId {
+    OwnerId::derive(&[authority, b"\0", principal.as_bytes()].concat())
+}
+
+/// Keeps any grant from reaching into what is, or could be, another owner's.
+struct Claims<'a> {
+    base: &'a Domain,
+    ids: BTreeSet<&'a str>,
+    holders: BTreeMap<String, OwnerId>,
+}
+
+impl Claims<'_> {
+    fn claim(&mut self, owner: &OwnerId, grant: &Grant) -> Result<(), String> {
+        let (what, overlapping) = match grant {
+            Grant::Name(name) => {
+                let id = name.rsplit_once('-').map(|(_, id)| id).filter(|id| *id != owner.as_str());
+                if id.is_some_and(|id| OwnerId::could_be_derived(id) || self.ids.contains(id)) {
+                    return Err(format!("the name {name} ends like another owner's tunnels"));
+                }
+                (format!("the name {name}"), None)
+            }
+            Grant::Port(port, _) => (format!("port {port}"), None),
+            Grant::Domain(domain) => {
+                let parent = domain.split_once('.').map_or("", |(_, parent)| parent);
+                if parent.parse().is_ok_and(|parent: Domain| parent.is_within(self.base)) {
+                    return Err(format!("{domain} is under the public URL, where name= gives out names"));
+                }
+                // Parent first, so that a wildcard and the names that it covers sort together.
+                let siblings = format!("{parent} ");
+                let rival = if domain.starts_with('*') {
+                    let below = self.holders.range(siblings.clone()..).take_while(|(held, _)| held.starts_with(&siblings));
+                    below.map(|(_, holder)| holder).find(|holder| *holder != owner)
+                } else {
+                    self.holders.get(&format!("{siblings}*.{parent}"))
+                };
+                (format!("{siblings}{domain}"), rival)
+            }
+        };
+        if [overlapping, self.holders.get(&what)].into_iter().flatten().any(|holder| holder != owner) {
+            let what = if let Grant::Domain(domain) = grant { domain } else { &what };
+            return Err(format!("an earlier line grants {what} to another owner"));
+        }
+        self.holders.insert(what, owner.clone());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

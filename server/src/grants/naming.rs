@@ -1,0 +1,66 @@
+//! From a registration and its owner's grants to its routes and URL, with nothing allocated at run time.
+
+use tealway_shared::names::{Domain, OwnerId, PublicUrl, TunnelName};
+use tealway_shared::protocol::{Kind, Tunnel};
+
+use super::Grants;
+use crate::routes::port_key;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Names {
+    /// The first is the one in the URL.
+    pub routes: Vec<String>,
+    pub url: String,
+}
+
+/// A grant adds names and takes none away, so that old URLs keep working.
+pub fn names_of(tunnel: &Tunnel, owner: &OwnerId, grants: &Grants, base: &PublicUrl) -> Result<Names, String> {
+    let name: TunnelName = tunnel.name.parse()?;
+    if tunnel.kind == Kind::Tcp {
+        let port = port_of(tunnel, &name, grants)?;
+        return Ok(Names { routes: vec![port_key(port)], url: format!("tcp://{}:{port}", base.domain) });
+    }
+    let mut routes = granted_hosts(tunnel, grants, base)?;
+    routes.push(base.host_of(&name, owner));
+    let passthrough = PublicUrl { https: true, port: base.port.filter(|_| base.https), ..base.clone() };
+    let url = if tunnel.kind == Kind::Tls { &passthrough } else { base }.url_of(&routes[0]);
+    Ok(Names { routes, url })
+}
+
+/// The tunnel's custom domains, then its bare name.
+pub fn granted_hosts(tunnel: &Tunnel, grants: &Grants, base: &PublicUrl) -> Result<Vec<String>, String> {
+    let mut hosts = Vec::new();
+    for domain in &tunnel.domains {
+        let domain = domain.parse::<Domain>()?.to_string();
+        let parent = domain.split_once('.').map_or("", |(_, parent)| parent);
+        if !grants.domains.contains(&domain) && !grants.domains.contains(&format!("*.{parent}")) {
+            return Err(format!("{domain} is not granted; add domain=\"{domain}\" to the key's line in authorized_keys"));
+        }
+        if !hosts.contains(&domain) {
+            hosts.push(domain);
+        }
+    }
+    if grants.names.contains(&tunnel.name) {
+        hosts.push(format!("{}.{}", tunnel.name, base.domain));
+    }
+    Ok(hosts)
+}
+
+fn port_of(tunnel: &Tunnel, name: &TunnelName, grants: &Grants) -> Result<u16, String> {
+    let meant = |wanted: Option<&str>| {
+        let ports = grants.ports.iter().filter(move |(_, tunnel)| tunnel.as_deref() == wanted);
+        ports.map(|(&port, _)| port).collect::<Vec<_>>()
+    };
+    let (named, free) = (meant(Some(name.as_str())), meant(None));
+    let ungranted = |port| format!("port {port} is not granted; add port=\"{port}\" to the key's line in authorized_keys");
+    match (tunnel.port, named.as_slice(), free.as_slice()) {
+        (Some(port), ..) if grants.ports.contains_key(&port) => Ok(port),
+        (Some(port), ..) => Err(ungranted(port)),
+        (None, [port, ..], _) | (None, [], [port]) => Ok(*port),
+        (None, [], []) => Err(ungranted(tunnel.origin_port.unwrap_or(5432))),
+        (None, [], free) => {
+            let same = tunnel.origin_port.filter(|port| free.contains(port));
+            same.ok_or_else(|| format!("several ports are granted ({free:?}); choose one with the option port="))
+        }
+    }
+}

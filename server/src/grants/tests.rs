@@ -1,0 +1,94 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tealway_shared::names::PublicUrl;
+use tealway_shared::protocol::{Kind, Tunnel};
+
+use super::naming::names_of;
+use super::*;
+
+fn base() -> PublicUrl {
+    "https://t.test".parse().unwrap()
+}
+
+fn key(seed: u8) -> PublicKey {
+    russh::keys::ssh_key::private::Ed25519Keypair::from_seed(&[seed; 32]).public.into()
+}
+
+fn parse(text: &str) -> (AuthorizedKeys, Vec<Complaint>) {
+    let text = (0..3).fold(text.to_owned(), |text, n| text.replace(&format!("KEY{n}"), &keys::authorized_line(&key(n))));
+    AuthorizedKeys::parse(&text, &base().domain, false)
+}
+
+fn url(file: &AuthorizedKeys, seed: u8, tunnel: &Tunnel) -> Result<String, String> {
+    let owner = file.owner_of(&Credential::Key(key(seed))).ok_or("not listed")?;
+    names_of(tunnel, &owner, &file.grants_of(&owner), &base()).map(|names| names.url)
+}
+
+fn http(name: &str) -> Tunnel {
+    Tunnel { name: name.into(), ..Tunnel::default() }
+}
+
+#[test]
+fn grants_give_their_urls() {
+    let (file, complaints) = parse(
+        "# ours\n\nid=\"acme\", name=\"web, api\",domain=\"*.Example.org\",port=\"db:5432,6379\" KEY0 it's \"odd\nid=acme KEY1",
+    );
+    assert_eq!(complaints, []);
+    assert_eq!(url(&file, 1, &http("web")).unwrap(), "https://web.t.test");
+    assert_eq!(url(&file, 0, &http("docs")).unwrap(), "https://docs-acme.t.test");
+    let on = |domain: &str| url(&file, 0, &Tunnel { domains: vec![domain.into()], ..http("x") });
+    assert_eq!(on("a.example.org").unwrap(), "https://a.example.org");
+    assert!(on("a.b.example.org").unwrap_err().contains("not granted"));
+    assert_eq!(url(&file, 0, &Tunnel { kind: Kind::Tcp, ..http("db") }).unwrap(), "tcp://t.test:5432");
+    assert_eq!(url(&file, 0, &Tunnel { kind: Kind::Tcp, ..http("cache") }).unwrap(), "tcp://t.test:6379");
+}
+
+#[test]
+fn a_bad_line_costs_only_itself_and_a_restriction_is_never_ignored() {
+    let (file, complaints) = parse("ssh-ed25519 AAAA\nfrom=\"10.0.0.1\" KEY0\nKEY1\nname=\"open KEY2");
+    assert_eq!(complaints.iter().map(|(line, _)| *line).collect::<Vec<_>>(), [1, 2, 4]);
+    assert_eq!([0, 1, 2].map(|seed| url(&file, seed, &http("web")).is_ok()), [false, true, false]);
+}
+
+#[test]
+fn the_digest_follows_meaning_not_form() {
+    let digest = |text| parse(text).0.digest;
+    assert_eq!(digest("name=\"a,b\" KEY0 me\nKEY1"), digest("# x\nKEY1\nname=b,name=a KEY0"));
+    assert_ne!(digest("name=a KEY0\nKEY1"), digest("KEY0\nname=a KEY1"));
+}
+
+fn option() -> impl Strategy<Value = String> {
+    let derived = format!("name=web-{}", keys::owner_of(&key(1)));
+    let fixed = ["id=a", "id=b", "name=web", "name=web-a", "name=web-b", "port=1", "port=db:1", "port=2"];
+    let domains = ["x.org", "a.x.org", "*.x.org", "*.org", "t.test", "web.t.test", "*.t.test", "*.test", "web-a.t.test"];
+    let all = fixed.map(String::from).into_iter().chain(domains.map(|domain| format!("domain={domain}"))).chain([derived]);
+    prop::sample::select(all.collect::<Vec<_>>())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn no_file_lets_two_owners_reach_one_route(lines in prop::collection::vec(prop::collection::vec(option(), 0..4), 3)) {
+        let text: String = lines.iter().enumerate().map(|(n, options)| format!("{} KEY{n}\n", options.join(","))).collect();
+        let (file, _) = parse(&text);
+        let mut tunnels: Vec<_> = ["web", "web-a", "web-b", &format!("web-{}", keys::owner_of(&key(1)))].map(http).into();
+        tunnels.extend(["x.org", "a.x.org", "t.test", "web.t.test", "web-a.t.test"].map(|d| Tunnel { domains: vec![d.into()], ..http("z") }));
+        tunnels.extend([1, 2].map(|port| Tunnel { kind: Kind::Tcp, port: Some(port), ..http("db") }));
+        let mut holders = HashMap::new();
+        for owner in (0..3).filter_map(|seed| file.owner_of(&Credential::Key(key(seed)))) {
+            for names in tunnels.iter().filter_map(|tunnel| names_of(tunnel, &owner, &file.grants_of(&owner), &base()).ok()) {
+                for route in names.routes {
+                    prop_assert_eq!(&*holders.entry(route).or_insert(owner.clone()), &owner, "{}", text);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn no_line_locks_out_the_next(noise in "([ -~é\\t\"]|ssh-ed25519 |name=|\",\"){0,40}") {
+        let (file, complaints) = parse(&format!("{noise}\nKEY0"));
+        prop_assert!(url(&file, 0, &http("web")).is_ok());
+        prop_assert!(complaints.iter().all(|(line, _)| *line == 1));
+    }
+}

@@ -1,0 +1,202 @@
+//! What russh asks of a connection: whom to admit, and what to do with channels and forwards.
+//!
+//! Nothing here may wait, since that stops the whole link. Whatever is left out, russh refuses: passwords,
+//! and forwarding out of the server.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use russh::server::{Auth, ChannelOpenHandle, Msg, PublicKeyOffer, Session, VerifiedPublicKey};
+use russh::{Channel, ChannelId, Disconnect, MethodKind};
+use tealway_shared::keys::{Certificate, Fingerprint};
+use tealway_shared::protocol::{CONTROL_SUBSYSTEM, DATA_SUBSYSTEM, PEER_USER};
+
+use super::login::{Caller, Login};
+use super::{agent, stock};
+use crate::grants::Credential;
+
+const MAX_SESSIONS: usize = 16;
+const NOT_LISTED: &str = "the key is not in authorized_keys";
+
+pub(super) struct Handler {
+    login: Login,
+    /// With the user name.
+    caller: Option<(Caller, String)>,
+    /// Open session channels. One that has been put to use is no longer held here.
+    sessions: HashMap<ChannelId, Option<Channel<Msg>>>,
+    control: Option<Channel<Msg>>,
+    data: Option<Channel<Msg>>,
+    link: Kind,
+}
+
+enum Kind {
+    Undecided,
+    Own,
+    Stock(Arc<stock::Client>),
+}
+
+type Handled<T = ()> = Result<T, russh::Error>;
+
+impl Handler {
+    pub fn new(login: Login) -> Self {
+        Self { login, caller: None, sessions: HashMap::new(), control: None, data: None, link: Kind::Undecided }
+    }
+
+    fn is_peer(&self, user: &str, key: &russh::keys::PublicKey) -> bool {
+        user == PEER_USER && self.login.server.host_keys.iter().any(|own| own.public_key().key_data() == key.key_data())
+    }
+
+    fn conclude(&mut self, user: &str, key: &russh::keys::PublicKey, verdict: Result<Caller, String>) -> Auth {
+        match verdict {
+            Ok(caller) => {
+                self.caller = Some((caller, user.to_owned()));
+                Auth::Accept
+            }
+            Err(reason) => {
+                self.login.server.metrics.logins_refused.inc();
+                tracing::info!(from = %self.login.remote, key = %Fingerprint::of(key), reason, "refused a login");
+                Auth::Reject { proceed_with_methods: Some([MethodKind::PublicKey].as_slice().into()), partial_success: false }
+            }
+        }
+    }
+
+    /// Makes this a stock client's link, if it is not yet something else and the server will have it.
+    fn stock(&mut self, session: &mut Session) -> Handled<Option<Arc<stock::Client>>> {
+        if let (Kind::Undecided, Some((Caller::Owner(credential), user))) = (&self.link, &self.caller) {
+            match stock::Client::start(&self.login, credential.clone(), user, session.handle()) {
+                Ok(client) => self.link = Kind::Stock(client),
+                Err(reason) => session.disconnect(Disconnect::ByApplication, &reason, "")?,
+            }
+        }
+        Ok(if let Kind::Stock(client) = &self.link { Some(client.clone()) } else { None })
+    }
+
+    /// russh queues each request for whoever holds the channel, and stops the link once that queue is full.
+    fn release(&mut self, id: ChannelId) -> Option<Channel<Msg>> {
+        self.sessions.get_mut(&id)?.take()
+    }
+}
+
+impl russh::server::Handler for Handler {
+    type Error = russh::Error;
+
+    async fn auth_publickey_offered(&mut self, user: &str, offer: PublicKeyOffer<'_>) -> Handled<Auth> {
+        let key = offer.public_key;
+        if self.is_peer(user, key) || self.login.server.authorized.borrow().might_admit(key) {
+            return Ok(Auth::Accept);
+        }
+        Ok(self.conclude(user, key, Err(NOT_LISTED.into())))
+    }
+
+    async fn auth_publickey(&mut self, user: &str, verified: VerifiedPublicKey<'_>) -> Handled<Auth> {
+        let (key, credential) = (verified.public_key, Credential::Key(verified.public_key.clone()));
+        let verdict = if self.is_peer(user, key) {
+            Ok(Caller::Peer)
+        } else {
+            let owner = self.login.server.authorized.borrow().owner_of(&credential);
+            owner.map(|_| Caller::Owner(credential)).ok_or(NOT_LISTED.into())
+        };
+        Ok(self.conclude(user, key, verdict))
+    }
+
+    async fn auth_openssh_certificate(&mut self, user: &str, certificate: &Certificate) -> Handled<Auth> {
+        let verdict = self.login.server.authorized.borrow().certify(certificate, user, self.login.remote.ip());
+        let verdict = verdict.map(Caller::Owner).map_err(|fault| format!("its certificate will not do: {fault}"));
+        Ok(self.conclude(user, &certificate.public_key().clone().into(), verdict))
+    }
+
+    async fn channel_open_session(&mut self, channel: Channel<Msg>, reply: ChannelOpenHandle, _: &mut Session) -> Handled {
+        if self.sessions.len() < MAX_SESSIONS && !matches!(self.link, Kind::Own) {
+            self.sessions.insert(channel.id(), Some(channel));
+            reply.accept().await;
+        }
+        Ok(())
+    }
+
+    async fn subsystem_request(&mut self, id: ChannelId, name: &str, session: &mut Session) -> Handled {
+        let channel = self.release(id).filter(|_| matches!(self.link, Kind::Undecided));
+        match (name, channel) {
+            (CONTROL_SUBSYSTEM, Some(channel)) => self.control = Some(channel),
+            (DATA_SUBSYSTEM, Some(channel)) => self.data = Some(channel),
+            _ => return session.channel_failure(id),
+        }
+        if let (Some((caller, _)), Some(_)) = (&self.caller, &self.data)
+            && let Some((control, data)) = self.control.take().and_then(|control| Some((control, self.data.take()?)))
+        {
+            self.link = Kind::Own;
+            tokio::spawn(agent::serve(self.login.clone(), caller.clone(), control, data));
+        }
+        session.channel_success(id)
+    }
+
+    async fn pty_request(
+        &mut self,
+        id: ChannelId,
+        _: &str,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: &[(russh::Pty, u32)],
+        session: &mut Session,
+    ) -> Handled {
+        self.release(id);
+        match self.stock(session)? {
+            Some(client) => client.note_terminal(id, session),
+            None => session.channel_failure(id),
+        }
+    }
+
+    async fn env_request(&mut self, id: ChannelId, _: &str, _: &str, session: &mut Session) -> Handled {
+        self.release(id);
+        session.channel_failure(id)
+    }
+
+    async fn shell_request(&mut self, id: ChannelId, session: &mut Session) -> Handled {
+        self.release(id);
+        match self.stock(session)? {
+            Some(client) => client.show(id, session),
+            None => session.channel_failure(id),
+        }
+    }
+
+    async fn exec_request(&mut self, id: ChannelId, command: &[u8], session: &mut Session) -> Handled {
+        self.release(id);
+        match self.stock(session)? {
+            Some(client) => client.exec(id, command, session).inspect(|()| drop(self.sessions.remove(&id))),
+            None => session.channel_failure(id),
+        }
+    }
+
+    async fn data(&mut self, id: ChannelId, data: &[u8], session: &mut Session) -> Handled {
+        match &self.link {
+            Kind::Stock(client) if self.sessions.contains_key(&id) => client.typed(id, data, session),
+            _ => Ok(()),
+        }
+    }
+
+    async fn channel_close(&mut self, id: ChannelId, _: &mut Session) -> Handled {
+        if let (Some(_), Kind::Stock(client)) = (self.sessions.remove(&id), &self.link) {
+            client.forget_session(id);
+        }
+        Ok(())
+    }
+
+    async fn tcpip_forward(&mut self, address: &str, port: &mut u32, session: &mut Session) -> Handled<bool> {
+        self.stock(session)?.map_or(Ok(false), |client| client.forward_port(address, port, session))
+    }
+
+    async fn cancel_tcpip_forward(&mut self, address: &str, port: u32, session: &mut Session) -> Handled<bool> {
+        let forward = stock::Forward::Port(address.into(), port);
+        self.stock(session)?.map_or(Ok(false), |client| client.cancel(&forward, session))
+    }
+
+    async fn streamlocal_forward(&mut self, path: &str, session: &mut Session) -> Handled<bool> {
+        Ok(self.stock(session)?.is_some_and(|client| client.forward_socket(path)))
+    }
+
+    async fn cancel_streamlocal_forward(&mut self, path: &str, session: &mut Session) -> Handled<bool> {
+        let forward = stock::Forward::Socket(path.into());
+        self.stock(session)?.map_or(Ok(false), |client| client.cancel(&forward, session))
+    }
+}

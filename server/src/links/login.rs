@@ -1,0 +1,163 @@
+//! An SSH connection from its first byte until it shows what kind of link it is.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use parking_lot::Mutex;
+use russh::server::Config;
+use russh::{MethodKind, SshId};
+use tealway_shared::greeting::{Greeting, MAX_LINE};
+use tealway_shared::keys::{Fingerprint, PrivateKey};
+use tealway_shared::link::ssh;
+use tealway_shared::link::wire::Wire;
+use tealway_shared::lobby::{Lobby, Seat};
+use tealway_shared::pipe::{self, BoxPipe, Rewound};
+use tokio_util::sync::CancellationToken;
+
+use super::handler::Handler;
+use crate::grants::Credential;
+use crate::settings::Limits;
+use crate::state::Server;
+
+/// Preevy's SSH library forwards only to a server whose name holds two adjacent digits.
+const VERSION_LINE: &str = "SSH-2.0-tealway_link01";
+/// A client may wait for the server to speak first.
+const GREETING_WAIT: Duration = Duration::from_secs(1);
+
+/// What is shared by connections that have not become links.
+pub struct Logins {
+    everyone: Lobby,
+    by_address: Mutex<HashMap<IpAddr, Lobby>>,
+    most_by_address: usize,
+    /// For each host key: its hint, and the settings for Tealway's own clients.
+    own: Vec<(String, Arc<Config>)>,
+    stock: Arc<Config>,
+}
+
+/// One connection, for whichever kind of link it becomes.
+#[derive(Clone)]
+pub(super) struct Login {
+    pub server: Arc<Server>,
+    pub wire: Arc<Wire>,
+    pub remote: SocketAddr,
+    /// Cancelled once it is a link, which ends its login deadline.
+    pub settled: CancellationToken,
+}
+
+#[derive(Clone)]
+pub(super) enum Caller {
+    Owner(Credential),
+    Peer,
+}
+
+struct Seats<'a> {
+    logins: &'a Logins,
+    address: IpAddr,
+    seats: Vec<Seat>,
+}
+
+impl Logins {
+    pub fn new(limits: &Limits, host_keys: &[Arc<PrivateKey>]) -> Self {
+        let never = Duration::from_secs(20 * 365 * 86_400);
+        let config = |keys: &[Arc<PrivateKey>]| Config {
+            server_id: SshId::Standard(VERSION_LINE.into()),
+            methods: [MethodKind::PublicKey].as_slice().into(),
+            keys: keys.iter().map(|key| PrivateKey::clone(key)).collect(),
+            preferred: ssh::preferred(),
+            // There is no secret to guess, and a client with many keys tries each.
+            auth_rejection_time: Duration::ZERO,
+            max_auth_attempts: 32,
+            // A renewal that russh starts fails under load with many channels, so clients start them.
+            limits: russh::Limits { rekey_write_limit: usize::MAX, rekey_read_limit: usize::MAX, rekey_time_limit: never },
+            inactivity_timeout: None,
+            channel_buffer_size: 64,
+            ..Config::default()
+        };
+        let own = |key: &Arc<PrivateKey>| {
+            let config = Config {
+                window_size: ssh::WINDOW,
+                maximum_packet_size: ssh::PACKET,
+                channel_buffer_size: ssh::CHANNEL_QUEUE,
+                ..config(std::slice::from_ref(key))
+            };
+            (Fingerprint::of(key.public_key()).hint().to_owned(), Arc::new(config))
+        };
+        Self {
+            everyone: Lobby::new(limits.max_pending_logins),
+            by_address: Mutex::default(),
+            most_by_address: limits.max_pending_logins_per_address,
+            own: host_keys.iter().map(own).collect(),
+            stock: Arc::new(config(host_keys)),
+        }
+    }
+
+    pub fn thin_out(&self) {
+        self.everyone.thin_out();
+    }
+
+    fn enter(&self, address: IpAddr, evicted: &CancellationToken) -> Seats<'_> {
+        // One IPv6 host commonly has a whole /64.
+        let address = match address {
+            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() >> 64 << 64).into(),
+            v4 => v4,
+        };
+        let mut by_address = self.by_address.lock();
+        let own = by_address.entry(address).or_insert_with(|| Lobby::new(self.most_by_address));
+        Seats { logins: self, address, seats: vec![own.enter(evicted.clone()), self.everyone.enter(evicted.clone())] }
+    }
+
+    /// An agent gets a key that it has pinned, so that a rotation locks nobody out.
+    fn config_for(&self, greeting: Option<Greeting>) -> Arc<Config> {
+        let own = greeting.and_then(|greeting| {
+            self.own.iter().find(|(hint, _)| greeting.key_hints.contains(hint)).or(self.own.first())
+        });
+        own.map_or(&self.stock, |(_, config)| config).clone()
+    }
+}
+
+impl Drop for Seats<'_> {
+    fn drop(&mut self) {
+        self.seats.clear();
+        let mut by_address = self.logins.by_address.lock();
+        if by_address.get(&self.address).is_some_and(Lobby::is_empty) {
+            by_address.remove(&self.address);
+        }
+    }
+}
+
+/// Runs an SSH connection to its end.
+pub async fn serve(server: Arc<Server>, mut pipe: BoxPipe, remote: SocketAddr) {
+    let (evicted, settled) = (CancellationToken::new(), CancellationToken::new());
+    let seats = server.logins.enter(remote.ip(), &evicted);
+    let overdue = async {
+        let deadline = tokio::time::timeout(server.settings.common.waits.login_timeout, evicted.cancelled());
+        if settled.run_until_cancelled(deadline).await.is_none() {
+            drop(seats);
+            std::future::pending::<()>().await;
+        }
+    };
+    let running = async {
+        let mut first = BytesMut::new();
+        let reading = async {
+            while first.len() < MAX_LINE && !first.contains(&b'\n') {
+                first.extend_from_slice(&pipe::recv(&mut pipe).await.ok()??);
+            }
+            Some(())
+        };
+        tokio::time::timeout(GREETING_WAIT, reading).await.unwrap_or(Some(()))?;
+        let config = server.logins.config_for(Greeting::parse(&first));
+        let (wire, socket) = Wire::over(Box::new(Rewound::new(first.freeze(), pipe)));
+        let login = Login { server: server.clone(), wire: wire.clone(), remote, settled: settled.clone() };
+        let handler = Handler::new(login);
+        let session = async { Box::pin(Box::pin(russh::server::start_stream(config, socket, handler)).await?.1).await };
+        wire.closed().run_until_cancelled(session).await
+    };
+    tokio::select! {
+        () = overdue => tracing::debug!(%remote, "a connection did not log in"),
+        outcome = running => tracing::debug!(%remote, ?outcome, "an SSH connection ended"),
+    }
+}
+

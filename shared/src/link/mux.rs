@@ -1,0 +1,148 @@
+//! HTTP/2 inside a link's data channel. The end that has visitors asks for streams; the other answers.
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::Bytes;
+use h2::RecvStream;
+use h2::client::SendRequest;
+use h2::server::SendResponse;
+use russh::Channel;
+
+use super::channel::{ChannelIo, End};
+use super::stream::{Accepted, Connect, Refusal, Stream, to_response};
+use super::window::{Buffers, Governor, INITIAL};
+use super::wire::Wire;
+use crate::pipe::CHUNK;
+
+/// Beyond what all streams can hold, or a few stalled ones would stop the rest. `window` bounds memory.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// Far above the server's own limit on a link's streams.
+const MAX_STREAMS: u32 = 1 << 20;
+/// Half of HTTP/2's stream ids, which leaves days to replace the link.
+const WORN_AT: u32 = 1 << 30;
+
+/// Both of h2's builders take these, but share no trait.
+macro_rules! tuned {
+    ($builder:expr) => {
+        $builder
+            .initial_window_size(INITIAL)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(CHUNK as u32)
+            .max_send_buffer_size(2 * CHUNK)
+            .max_header_list_size(4096)
+            // These guards end the whole link, and visitors who cancel would trip them.
+            .max_local_error_reset_streams(None)
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+            .max_concurrent_reset_streams(1024)
+    };
+}
+
+/// Asks for streams.
+pub struct Opener {
+    requests: SendRequest<Bytes>,
+    buffers: Arc<Buffers>,
+}
+
+impl Opener {
+    /// Starts HTTP/2. When it ends, so does the link.
+    pub async fn start(channel: Channel<impl End>, wire: &Arc<Wire>, buffers: Arc<Buffers>) -> Result<Self> {
+        let mut builder = h2::client::Builder::new();
+        let (requests, mut connection) = tuned!(builder).enable_push(false).handshake(io(channel, wire, &buffers)).await?;
+        let (wire, mut governor) = (wire.clone(), Governor::new(buffers.clone()));
+        tokio::spawn(async move {
+            let driving = std::future::poll_fn(|cx| {
+                let advice = governor.advise(|| wire.least_rtt());
+                if let Some(window) = advice.filter(|&window| connection.set_initial_window_size(window).is_ok()) {
+                    governor.current = window;
+                }
+                Pin::new(&mut connection).poll(cx)
+            });
+            // The end of the link reaches it through the channel, after the bytes that had arrived.
+            if let Err(error) = driving.await {
+                tracing::debug!(%error, "a data channel ended");
+            }
+            wire.closed().cancel();
+        });
+        Ok(Self { requests, buffers })
+    }
+
+    /// Sends the CONNECT. Bytes may follow at once, without waiting for [`Stream::accepted`].
+    pub fn open(&self, connect: Connect) -> Result<Stream, Refusal> {
+        if self.buffers.is_full() {
+            return Err(Refusal::Busy);
+        }
+        let request = connect.to_request().ok_or(Refusal::Gone)?;
+        let (answer, send) = self.requests.clone().send_request(request, false).map_err(|_| Refusal::Gone)?;
+        Ok(Stream::asked(send, answer, self.buffers.clone()))
+    }
+
+    pub fn buffers(&self) -> &Buffers {
+        &self.buffers
+    }
+}
+
+/// A stream that has been asked for.
+pub struct Asked {
+    pub connect: Connect,
+    respond: SendResponse<Bytes>,
+    receive: RecvStream,
+    buffers: Arc<Buffers>,
+}
+
+impl Asked {
+    /// Whether the link is running out of stream ids, and should be replaced.
+    pub fn link_is_worn(&self) -> bool {
+        self.respond.stream_id().as_u32() > WORN_AT
+    }
+
+    /// Answers with the outcome of `dial`, which is dropped if the other end gives up first.
+    pub async fn answer<T>(mut self, dial: impl Future<Output = Result<(T, Accepted), Refusal>>) -> Option<(Stream, T)> {
+        let outcome = tokio::select! {
+            biased;
+            _ = std::future::poll_fn(|cx| self.respond.poll_reset(cx)) => return None,
+            outcome = dial => outcome,
+        };
+        let response = to_response(outcome.as_ref().map(|(_, accepted)| *accepted).map_err(|refusal| *refusal));
+        let send = self.respond.send_response(response, outcome.is_err()).ok()?;
+        let (origin, _) = outcome.ok()?;
+        Some((Stream::answered(send, self.receive, self.buffers), origin))
+    }
+}
+
+/// Runs HTTP/2 for the answering end until the link ends. `on_asked` must not block.
+pub async fn answer_streams(
+    channel: Channel<impl End>,
+    wire: Arc<Wire>,
+    buffers: Arc<Buffers>,
+    mut on_asked: impl FnMut(Asked),
+) -> Result<()> {
+    let _closes = wire.closed().clone().drop_guard();
+    let mut builder = h2::server::Builder::new();
+    let mut connection = tuned!(builder).max_concurrent_streams(MAX_STREAMS).handshake(io(channel, &wire, &buffers)).await?;
+    let mut governor = Governor::new(buffers.clone());
+    loop {
+        let next = std::future::poll_fn(|cx| {
+            let advice = governor.advise(|| wire.least_rtt());
+            if let Some(window) = advice.filter(|&window| connection.set_initial_window_size(window).is_ok()) {
+                governor.current = window;
+            }
+            connection.poll_accept(cx)
+        });
+        let Some((request, mut respond)) = next.await.transpose()? else { return Ok(()) };
+        match Connect::from_request(&request) {
+            Some(connect) if !buffers.is_full() => {
+                on_asked(Asked { connect, respond, receive: request.into_body(), buffers: buffers.clone() });
+            }
+            Some(_) => drop(respond.send_response(to_response(Err(Refusal::Busy)), true)),
+            None => drop(respond.send_response(to_response(Err(Refusal::Gone)), true)),
+        }
+    }
+}
+
+fn io(channel: Channel<impl End>, wire: &Arc<Wire>, buffers: &Arc<Buffers>) -> ChannelIo {
+    let (mut io, buffers) = (ChannelIo::new(channel, wire, true), buffers.clone());
+    io.on_data = Some(Box::new(move |bytes| buffers.count_arrival(bytes)));
+    io
+}

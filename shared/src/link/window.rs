@@ -1,0 +1,176 @@
+//! How much each stream of a link may have in flight.
+//!
+//! HTTP/2 has one setting for all of a link's streams. It must cover the path's bandwidth times its
+//! delay, yet it is also what each stalled visitor holds in memory. So it follows the measured rate, and
+//! shrinks as the bytes that really wait approach the budget.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use h2::{FlowControl, StreamId};
+use parking_lot::Mutex;
+
+pub(super) const INITIAL: u32 = 256 << 10;
+/// Keeps every stream moving, however full the budget.
+const LEAST: usize = 16 << 10;
+const MOST: usize = 16 << 20;
+/// Even with no distance, the two ends take about this long to react to each other.
+const LEAST_RTT: Duration = Duration::from_millis(2);
+/// Bytes between two looks. Counting bytes, not time, costs an idle link nothing.
+const LOOK_EVERY: usize = 256 << 10;
+
+/// Memory that all of a process's links share.
+pub struct Budget {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicUsize::new(0) })
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+}
+
+/// The received bytes that wait in one link's streams.
+pub struct Buffers {
+    limit: usize,
+    shared: Arc<Budget>,
+    streams: Mutex<HashMap<StreamId, FlowControl>>,
+    /// As last measured.
+    used: AtomicUsize,
+    arrived: AtomicUsize,
+}
+
+impl Buffers {
+    pub fn new(limit: usize, shared: Arc<Budget>) -> Arc<Self> {
+        Arc::new(Self { limit, shared, streams: Mutex::default(), used: 0.into(), arrived: 0.into() })
+    }
+
+    /// Whether new streams should be refused. When the process is short, links that hold little are spared.
+    pub fn is_full(&self) -> bool {
+        let full = || self.free() == 0 && self.used.load(Relaxed) >= self.limit.min(INITIAL as usize);
+        full() && {
+            self.measure();
+            full()
+        }
+    }
+
+    /// Brings the count up to date, for a link on which nothing more arrives.
+    pub fn refresh(&self) {
+        if self.used.load(Relaxed) > 0 {
+            self.measure();
+        }
+    }
+
+    pub(super) fn track(&self, stream: StreamId, flow: FlowControl) {
+        self.streams.lock().insert(stream, flow);
+    }
+
+    pub(super) fn forget(&self, stream: StreamId) {
+        self.streams.lock().remove(&stream);
+    }
+
+    pub(super) fn count_arrival(&self, bytes: usize) {
+        self.arrived.fetch_add(bytes, Relaxed);
+    }
+
+    /// Returns how many streams hold bytes.
+    fn measure(&self) -> usize {
+        let streams = self.streams.lock();
+        let held = streams.values().map(FlowControl::used_capacity).filter(|&bytes| bytes > 0);
+        let (holders, used) = held.fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes));
+        self.shared.used.fetch_add(used, Relaxed);
+        self.shared.used.fetch_sub(self.used.swap(used, Relaxed), Relaxed);
+        holders
+    }
+
+    fn free(&self) -> usize {
+        let link = self.limit.saturating_sub(self.used.load(Relaxed));
+        link.min(self.shared.limit.saturating_sub(self.shared.used()))
+    }
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        self.shared.used.fetch_sub(*self.used.get_mut(), Relaxed);
+    }
+}
+
+pub(super) struct Governor {
+    buffers: Arc<Buffers>,
+    /// The window in force.
+    pub current: u32,
+    for_path: usize,
+    looked_at: usize,
+    /// The start of the rate's sample: when, and at which count of bytes.
+    sample: (Instant, usize),
+}
+
+impl Governor {
+    pub fn new(buffers: Arc<Buffers>) -> Self {
+        Self { buffers, current: INITIAL, for_path: INITIAL as usize, looked_at: 0, sample: (Instant::now(), 0) }
+    }
+
+    /// A new window, if it is time for one.
+    pub fn advise(&mut self, rtt: impl FnOnce() -> Option<Duration>) -> Option<u32> {
+        let arrived = self.buffers.arrived.load(Relaxed);
+        // Measuring visits every stream, so many streams make it rarer.
+        if arrived.wrapping_sub(self.looked_at) < LOOK_EVERY + 256 * self.buffers.streams.lock().len() {
+            return None;
+        }
+        self.looked_at = arrived;
+        let (rtt, elapsed) = (rtt().unwrap_or_default().max(LEAST_RTT), self.sample.0.elapsed());
+        if elapsed >= rtt {
+            self.for_path = for_path(arrived.wrapping_sub(self.sample.1), elapsed, rtt, self.for_path);
+            self.sample = (Instant::now(), arrived);
+        }
+        let holders = self.buffers.measure();
+        let window = within_budget(self.for_path, self.buffers.free(), holders);
+        // Each change costs a round of settings, so small ones are skipped.
+        (window.abs_diff(self.current) > self.current / 4).then_some(window)
+    }
+}
+
+/// The receiver grants window in halves, so a stream that is limited by it moves half a window or more in
+/// a round trip. Three times what moved therefore grows it until the path is the limit.
+fn for_path(bytes: usize, elapsed: Duration, rtt: Duration, before: usize) -> usize {
+    let per_round_trip = bytes as f64 * rtt.as_secs_f64() / elapsed.as_secs_f64();
+    ((3.0 * per_round_trip) as usize).max(before - before / 8).clamp(INITIAL as usize, MOST)
+}
+
+/// Leaves room for every stream that holds bytes to fill its window, and for a few more.
+fn within_budget(for_path: usize, free: usize, holders: usize) -> u32 {
+    for_path.min(free / (holders + 3)).max(LEAST) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RTT: Duration = Duration::from_millis(50);
+
+    fn settled(bytes_per_second: usize) -> usize {
+        (0..40).fold(INITIAL as usize, |window, _| for_path((window / 2).min(bytes_per_second / 20), RTT, RTT, window))
+    }
+
+    #[test]
+    fn the_window_grows_to_the_path_and_no_further() {
+        assert_eq!(settled(100 << 20), 15 << 20);
+        assert_eq!(settled(2_500_000), 375_000);
+    }
+
+    #[test]
+    fn visitors_who_stall_one_after_another_stay_within_the_budget() {
+        let mut used = 0;
+        for holders in 0..500 {
+            used += within_budget(MOST, (64_usize << 20).saturating_sub(used), holders) as usize;
+        }
+        assert!(used < (64 << 20) + 500 * LEAST, "{used}");
+    }
+}

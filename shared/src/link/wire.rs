@@ -1,0 +1,206 @@
+//! The socket under a link.
+//!
+//! russh does not read while it writes, so two of its ends deadlock once both socket buffers are full.
+//! Here its writes go to a buffer that another task sends, and senders of bulk wait for that buffer
+//! before they hand russh more.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, ReadHalf, WriteHalf};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::DEAD_AFTER;
+use super::outbox::Outbox;
+use crate::pipe::{BoxPipe, drain_into, poll_chunk};
+
+/// Bulk waits above this backlog, which is what a small reply may have to queue behind.
+const BULK_BACKLOG: usize = 96 << 10;
+/// Only a peer that provokes replies without reading them gets this far. Then russh does block.
+const MAX_BACKLOG: usize = 1 << 20;
+/// How long last words, such as the reason for a disconnect, get to leave.
+const FAREWELL: Duration = Duration::from_secs(1);
+/// A link is silent when a ping has gone unanswered for this long, plus some round trips.
+const SILENT_AFTER: Duration = Duration::from_millis(750);
+
+/// What the layers of one link know about its socket.
+pub struct Wire {
+    outbox: Outbox,
+    closed: CancellationToken,
+    pulse: Mutex<Pulse>,
+}
+
+struct Pulse {
+    heard: Instant,
+    /// When the first ping since `heard` was sent.
+    asked: Option<Instant>,
+    /// When the ping that is being timed was sent, and how many await an answer.
+    timing: Option<Instant>,
+    unanswered: u32,
+    rtt: Option<Duration>,
+    least_rtt: Option<Duration>,
+}
+
+/// The socket to give russh.
+pub struct Socket {
+    wire: Arc<Wire>,
+    reader: ReadHalf<BoxPipe>,
+    /// russh reads each packet in two small reads, which this saves the kernel.
+    unread: Bytes,
+    closed: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl Wire {
+    pub fn over(pipe: BoxPipe) -> (Arc<Self>, Socket) {
+        let pulse =
+            Pulse { heard: Instant::now(), asked: None, timing: None, unanswered: 0, rtt: None, least_rtt: None };
+        let wire = Arc::new(Self { outbox: Outbox::default(), closed: Default::default(), pulse: pulse.into() });
+        let (reader, writer) = tokio::io::split(pipe);
+        tokio::spawn(wire.clone().send(writer));
+        let closed = Box::pin(wire.closed.clone().cancelled_owned());
+        (wire.clone(), Socket { wire, reader, unread: Bytes::new(), closed })
+    }
+
+    /// Cancelled when the link has ended. Cancelling it ends the link.
+    pub fn closed(&self) -> &CancellationToken {
+        &self.closed
+    }
+
+    /// Waits until `count` more bytes may be handed to russh.
+    pub async fn admit(&self, count: usize) {
+        std::future::poll_fn(|cx| self.outbox.poll_room(cx, BULK_BACKLOG)).await;
+        self.outbox.promise(count);
+    }
+
+    /// When a byte last arrived. A slow link that still moves is alive, however late its pongs.
+    pub fn heard(&self) -> Instant {
+        self.pulse.lock().heard
+    }
+
+    /// Counts as a sign of life. For an end that has chosen not to read.
+    pub fn touch(&self) {
+        let mut pulse = self.pulse.lock();
+        (pulse.heard, pulse.asked) = (Instant::now(), None);
+    }
+
+    /// Notes that a ping is being sent.
+    pub fn pinged(&self) {
+        let (mut pulse, now) = (self.pulse.lock(), Instant::now());
+        pulse.asked.get_or_insert(now);
+        pulse.timing = (pulse.unanswered == 0).then_some(now).or(pulse.timing);
+        pulse.unanswered += 1;
+    }
+
+    pub fn ponged(&self) {
+        let mut pulse = self.pulse.lock();
+        pulse.unanswered = pulse.unanswered.saturating_sub(1);
+        if let Some(rtt) = pulse.timing.take().map(|sent| sent.elapsed()) {
+            pulse.rtt = Some(rtt);
+            pulse.least_rtt = Some(pulse.least_rtt.map_or(rtt, |least| least.min(rtt)));
+        }
+    }
+
+    /// Whether a ping is out, and nothing has arrived since.
+    pub fn is_asked(&self) -> bool {
+        self.pulse.lock().asked.is_some()
+    }
+
+    pub fn is_silent(&self) -> bool {
+        let pulse = self.pulse.lock();
+        pulse.asked.is_some_and(|asked| asked.elapsed() > SILENT_AFTER + 4 * pulse.least_rtt.unwrap_or_default())
+    }
+
+    pub fn rtt(&self) -> Option<Duration> {
+        self.pulse.lock().rtt
+    }
+
+    /// The round trip of the path itself, without queues.
+    pub fn least_rtt(&self) -> Option<Duration> {
+        self.pulse.lock().least_rtt
+    }
+
+    /// Waits until the link is closed or dead, and says which.
+    pub async fn ended(&self) -> &'static str {
+        loop {
+            let heard = self.heard();
+            let wait = tokio::time::sleep_until((heard + DEAD_AFTER).into());
+            if self.closed.run_until_cancelled(wait).await.is_none() {
+                return "the connection closed";
+            }
+            if self.heard() == heard {
+                self.closed.cancel();
+                return "the other end stopped answering";
+            }
+        }
+    }
+
+    async fn send(self: Arc<Self>, mut writer: WriteHalf<BoxPipe>) {
+        let sending = async {
+            while let Some(batch) = self.outbox.take().await {
+                writer.write_all(&batch).await?;
+                writer.flush().await?;
+            }
+            writer.shutdown().await
+        };
+        let farewell = async {
+            self.closed.cancelled().await;
+            self.outbox.close();
+            tokio::time::sleep(FAREWELL).await;
+        };
+        let failed = tokio::select! {
+            biased;
+            sent = sending => sent.is_err(),
+            () = farewell => true,
+        };
+        self.outbox.close();
+        if failed {
+            // The reader finds the failure too, after whatever had already arrived.
+            self.closed.run_until_cancelled(tokio::time::sleep(FAREWELL)).await;
+            self.closed.cancel();
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            if self.closed.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+            }
+            self.unread = ready!(poll_chunk(&mut self.reader, cx))?.unwrap_or_default();
+            self.wire.touch();
+        }
+        drain_into(&mut self.unread, buffer);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        ready!(self.wire.outbox.poll_room(cx, MAX_BACKLOG));
+        if self.wire.closed.is_cancelled() {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        Poll::Ready(Ok(self.wire.outbox.push([data])))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.wire.outbox.close();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.wire.closed.cancel();
+    }
+}

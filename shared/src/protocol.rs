@@ -1,0 +1,266 @@
+//! The control messages of a link: one JSON object on each line. See `docs/protocol.md`.
+//!
+//! Unknown messages and fields are ignored. What must not be ignored is listed in [`Tunnel::requires`].
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::keys::sha256;
+
+/// The protocol versions that this release speaks.
+pub const VERSIONS: &[u32] = &[1];
+pub const CONTROL_SUBSYSTEM: &str = "tealway-control";
+pub const DATA_SUBSYSTEM: &str = "tealway-data";
+/// The user name under which a server logs in to another, with the host key.
+pub const PEER_USER: &str = "tealway-peer";
+
+/// What a registration may require, and this release can enforce.
+pub const FEATURES: &[&str] =
+    &["tcp", "tls", "h2", "alpn", "basic", "bearer", "allow", "rate", "host", "domain", "owner-token"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Message {
+    /// A client's first message.
+    Hello(Hello),
+    /// The server's answer, if it takes the link.
+    Welcome(Welcome),
+    /// The server's answer, if it does not.
+    Refused {
+        reason: String,
+        /// The server is only leaving, and another will take its place.
+        #[serde(default)]
+        leaving: bool,
+    },
+    Register(Box<Tunnel>),
+    /// Also sent unasked, when a change of grants moves the URL.
+    Registered { id: u64, url: String },
+    Rejected { id: u64, reason: String },
+    Unregister { id: u64 },
+    State { id: u64, state: TunnelState },
+    /// To a peer: every tunnel has been announced.
+    Synced,
+    /// From an agent: whether it knows of only one server.
+    Homing { single: bool },
+    /// From an agent: forget my tunnels, and close the link once their streams have ended.
+    Bye,
+    /// From a server that is leaving: keep this link, and find my successor within this time.
+    Redial {
+        #[serde(default)]
+        spread_ms: u64,
+    },
+    Ping,
+    Pong {
+        /// From a server: the time over which its clients should spread their dials.
+        #[serde(default)]
+        spread_ms: u64,
+    },
+    /// To an agent that asked to [`Tunnel::watch`]. It is dropped when the link is busy.
+    Served(Served),
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hello {
+    pub versions: Vec<u32>,
+    pub release: String,
+    pub instance: String,
+    pub label: String,
+    /// Ages, unlike clocks, let every server agree on which replica is the newer.
+    pub uptime_ms: u64,
+    pub single_homed: bool,
+    /// From a peer: its SSH port, to dial back.
+    pub ssh_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Welcome {
+    pub versions: Vec<u32>,
+    pub release: String,
+    pub instance: String,
+    pub colour: String,
+    /// Each is an [`Advertised`](crate::address::Advertised); one that cannot be read is skipped.
+    pub colours: Vec<String>,
+    pub host_keys: Vec<String>,
+    pub revoked_host_keys: Vec<String>,
+    pub spread_ms: u64,
+}
+
+/// A registration.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tunnel {
+    /// Chosen by the sender, and never used again for another.
+    pub id: u64,
+    pub name: String,
+    /// A receiver that lacks one of these refuses the tunnel.
+    pub requires: Vec<String>,
+    pub kind: Kind,
+    pub policy: Policy,
+    /// Granted custom domains to answer on.
+    pub domains: Vec<String>,
+    /// The granted port that a TCP tunnel insists on.
+    pub port: Option<u16>,
+    /// Chooses among granted ports, if nothing else does.
+    pub origin_port: Option<u16>,
+    /// What to send the origin as `Host`.
+    pub host: Option<String>,
+    /// Any request may use a pooled stream.
+    pub reuse: bool,
+    /// It takes all new traffic from older agents.
+    pub replace: bool,
+    /// Report each request.
+    pub watch: bool,
+    pub age_ms: u64,
+    pub state: TunnelState,
+    /// Only from a peer: what it settled when it took the tunnel.
+    pub relayed: Option<Relayed>,
+    /// Only from a peer: what a Preevy client gave with its forward.
+    pub preevy: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// The origin speaks HTTP/1.1.
+    #[default]
+    Http,
+    /// The origin speaks HTTP/2.
+    H2,
+    /// The agent learns which, for each stream.
+    Alpn,
+    Tcp,
+    /// TLS, passed through by SNI.
+    Tls,
+    #[serde(other)]
+    Unknown,
+}
+
+/// Who may visit. Credentials travel and rest only as [`digest`]s.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    /// Of `user:password`.
+    pub basic: Vec<String>,
+    pub bearer: Vec<String>,
+    pub allow: Vec<IpNet>,
+    /// Requests or connections a second.
+    pub rate: Option<u32>,
+    /// The public key that must have signed a visitor's token, as in `authorized_keys`.
+    pub owner_token: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TunnelState {
+    /// How long the origin has been down, if it is.
+    pub down_ms: Option<u64>,
+    /// Use this tunnel only if there is no other, and pool nothing.
+    pub stepping_back: bool,
+    /// When this changes, pooled streams are given up.
+    pub epoch: u64,
+    /// Only from a peer: its link to the agent is silent, or has yet to prove itself.
+    pub doubtful: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Relayed {
+    pub owner: String,
+    /// Hosts, or `:PORT`.
+    pub routes: Vec<String>,
+    pub url: String,
+    pub agent_instance: String,
+    pub agent_uptime_ms: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Served {
+    pub id: u64,
+    pub method: String,
+    /// Without the query, which may hold secrets. It is a visitor's text.
+    pub path: String,
+    pub status: u16,
+    /// Until the response's headers.
+    pub micros: u64,
+}
+
+impl Kind {
+    pub fn is_http(self) -> bool {
+        matches!(self, Self::Http | Self::H2 | Self::Alpn)
+    }
+}
+
+impl Tunnel {
+    /// Fills [`Self::requires`] from what the tunnel uses.
+    pub fn with_requirements(mut self) -> Self {
+        let uses = [
+            ("tcp", self.kind == Kind::Tcp),
+            ("tls", self.kind == Kind::Tls),
+            ("h2", self.kind == Kind::H2),
+            ("alpn", self.kind == Kind::Alpn),
+            ("basic", !self.policy.basic.is_empty()),
+            ("bearer", !self.policy.bearer.is_empty()),
+            ("allow", !self.policy.allow.is_empty()),
+            ("rate", self.policy.rate.is_some()),
+            ("owner-token", self.policy.owner_token.is_some()),
+            ("host", self.host.is_some()),
+            ("domain", !self.domains.is_empty()),
+        ];
+        self.requires = uses.iter().filter(|(_, used)| *used).map(|(name, _)| (*name).to_owned()).collect();
+        self
+    }
+
+    /// Something that the tunnel requires and this release lacks.
+    pub fn unsupported(&self) -> Option<&str> {
+        let unknown = self.requires.iter().map(String::as_str).find(|feature| !FEATURES.contains(feature));
+        unknown.or((self.kind == Kind::Unknown).then_some("its kind"))
+    }
+}
+
+/// The form in which a [`Policy`] holds a credential.
+pub fn digest(credential: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(&sha256(credential))
+}
+
+pub fn shares_a_version(theirs: &[u32]) -> bool {
+    theirs.iter().any(|version| VERSIONS.contains(version))
+}
+
+pub fn millis(duration: std::time::Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(line: &str) -> Message {
+        serde_json::from_str(line).unwrap()
+    }
+
+    #[test]
+    fn a_later_release_can_add_messages_and_fields() {
+        assert_eq!(read(r#"{"type":"teleport","to":[1]}"#), Message::Unknown);
+        assert_eq!(read(r#"{"type":"ping","nonce":7}"#), Message::Ping);
+        assert_eq!(read(r#"{"type":"redial","why":"x"}"#), Message::Redial { spread_ms: 0 });
+    }
+
+    #[test]
+    fn what_a_later_release_requires_is_refused_not_dropped() {
+        for (fields, lacking) in [
+            (r#""requires":["basic","oidc"],"policy":{"oidc":{}}"#, Some("oidc")),
+            (r#""kind":"udp""#, Some("its kind")),
+            (r#""requires":["basic"],"colour_of_the_sky":1"#, None),
+        ] {
+            let Message::Register(tunnel) = read(&format!(r#"{{"type":"register","id":1,{fields}}}"#)) else {
+                panic!("not a registration");
+            };
+            assert_eq!(tunnel.unsupported(), lacking);
+        }
+    }
+}
