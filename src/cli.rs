@@ -103,8 +103,14 @@ impl Invocation {
     /// Reads the arguments, the environment and the settings file. Calling it again is a reload.
     pub fn load() -> Result<Self> {
         let arguments: Vec<_> = std::env::args_os().collect();
-        let environment = |name: &str| std::env::var(name).ok();
-        let arguments = settings::complete(&Cli::command(), arguments, &environment, borrowed_settings)?;
+        let complete = |arguments, environment| {
+            settings::complete(&Cli::command(), arguments, environment, borrowed_settings)
+        };
+        let mut arguments = complete(arguments, &|name| std::env::var(name).ok())?;
+        if arguments.iter().any(|argument| argument == "--preevy") {
+            // Preevy's variables fill in only what Tealway's own sources have left out.
+            arguments = complete(arguments, &tealway_server::preevy::environment)?;
+        }
         let matches = Cli::command().try_get_matches_from(arguments)?;
         let Cli { command, config, logs } = Cli::from_arg_matches(&matches)?;
         let matches = matches.subcommand().map(|(_, matches)| matches.clone()).unwrap_or_default();

@@ -28,7 +28,9 @@ impl Admin for Server {
                 let tunnels = self.routes.direct().iter().map(|binding| tunnel_status(binding)).collect();
                 return Some(admin::json(StatusCode::OK, &TunnelList { tunnels }));
             }
-            ("POST", "/v1/role") => serde_json::from_slice(&body).map(|SetRole { role }| self.life.set_role(role)),
+            ("POST", "/v1/role") => {
+                serde_json::from_slice(&body).map(|SetRole { role }| self.life.set_role(role))
+            }
             ("POST", "/v1/shed") if self.life.role() != Role::Retired => {
                 return Some(admin::error(StatusCode::CONFLICT, "only a retired server sheds its streams"));
             }

@@ -120,7 +120,10 @@ pub async fn drain(server: &Server, stop: Stop) {
 
 async fn finish(server: &Server, quiet: Duration) {
     let (life, began) = (&server.life, Instant::now());
-    until(|| life.is_empty() && life.quiet_for() >= quiet && (began.elapsed() > HANDOVER || !is_needed(server))).await;
+    until(|| {
+        life.is_empty() && life.quiet_for() >= quiet && (began.elapsed() > HANDOVER || !is_needed(server))
+    })
+    .await;
     // A request can be on its way from a peer or in an accept queue even now, so look once more.
     life.closing.cancel();
     let _ = tokio::time::timeout(LAST_CALL, until(|| !server.routes.has_subscribers())).await;

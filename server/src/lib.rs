@@ -57,7 +57,8 @@ pub async fn run(settings: Settings) -> Result<()> {
     );
 
     let mut tasks = JoinSet::new();
-    for (listener, entrance) in [(http, Entrance::Http), (https, Entrance::Https), (Some(ssh), Entrance::Ssh)] {
+    for (listener, entrance) in [(http, Entrance::Http), (https, Entrance::Https), (Some(ssh), Entrance::Ssh)]
+    {
         listener.map(|listener| tasks.spawn(listen::accept(server.clone(), listener, entrance)));
     }
     tasks.spawn(tealway_shared::admin::serve(admin, token, server.clone()));

@@ -52,7 +52,8 @@ pub async fn accept_on_granted_ports(server: Arc<Server>) {
             if let (Err(error), None) = (&listener, known) {
                 tracing::warn!("{error:#}");
             }
-            let task = listener.map(|listener| tokio::spawn(accept(server.clone(), listener, Entrance::Tcp(port))));
+            let task =
+                listener.map(|listener| tokio::spawn(accept(server.clone(), listener, Entrance::Tcp(port))));
             listeners.insert(port, task.ok().map(AbortOnDropHandle::new));
         }
         if listeners.values().all(Option::is_some) {

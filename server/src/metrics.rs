@@ -39,11 +39,13 @@ impl Metrics {
     pub fn new(colour: &Colour) -> Self {
         let mut registry = Registry::with_prefix("tealway_server");
         let info = Family::<[(&str, String); 2], Gauge>::default();
-        info.get_or_create(&[("version", tealway_shared::VERSION.into()), ("colour", colour.to_string())]).set(1);
+        info.get_or_create(&[("version", tealway_shared::VERSION.into()), ("colour", colour.to_string())])
+            .set(1);
         registry.register("build_info", "The server's version and colour", info);
 
         let (by_class, errors) = (ByLabel::default(), ByLabel::default());
-        let requests = ["1xx", "2xx", "3xx", "4xx", "5xx"].map(|class| by_class.get_or_create_owned(&[("class", class)]));
+        let requests = ["1xx", "2xx", "3xx", "4xx", "5xx"]
+            .map(|class| by_class.get_or_create_owned(&[("class", class)]));
         for code in Failure::CODES {
             errors.get_or_create_owned(&[("code", code)]);
         }
@@ -63,7 +65,10 @@ impl Metrics {
             tcp_connections: counter("tcp_connections", "Visitors of TCP and TLS passthrough tunnels"),
             links_opened: counter("links_opened", "Links taken from agents and stock clients"),
             logins_refused: counter("logins_refused", "Keys and certificates that were not admitted"),
-            accept_failures: counter("accept_failures", "Failures to take a connection, as when descriptors run out"),
+            accept_failures: counter(
+                "accept_failures",
+                "Failures to take a connection, as when descriptors run out",
+            ),
             spool_resets: counter("spool_resets", "Stock clients' streams that were reset for lack of spool"),
             outages: Counter::default(),
             registry,
@@ -94,13 +99,21 @@ impl Metrics {
         let mut now = Registry::with_prefix("tealway_server");
         for (name, help, value) in [
             ("ready", "Whether the server is ready", status.ready.into()),
-            ("active", "Whether the reconciler says that it is selected", (status.role == Role::Active).into()),
+            (
+                "active",
+                "Whether the reconciler says that it is selected",
+                (status.role == Role::Active).into(),
+            ),
             ("leaving", "Whether it is retired or draining", server.life.leaving.is_cancelled().into()),
             ("links", "Links from agents and stock clients", status.agents),
             ("tunnels", "Tunnels on those links", status.tunnels),
             ("peers", "Peers that it can relay to", status.peers.len()),
             ("open_streams", "Requests, and upgraded, TCP and relayed streams", status.open_streams),
-            ("keep_alive_visitors", "Open HTTP connections that have made a request", status.keep_alive_visitors),
+            (
+                "keep_alive_visitors",
+                "Open HTTP connections that have made a request",
+                status.keep_alive_visitors,
+            ),
             ("waiting_requests", "Requests that wait for a tunnel or an origin", server.waiting.total()),
             ("buffered_bytes", "Bytes that wait in memory for slow visitors", server.buffers.used()),
             ("spooled_bytes", "Bytes from stock clients that wait for slow visitors", server.spools.used()),
@@ -108,7 +121,11 @@ impl Metrics {
             now.register(name, help, ConstGauge::new(value as i64));
         }
         if let Some(soonest) = status.certificates.iter().map(|certificate| certificate.not_after).min() {
-            now.register("certificate_expiry_timestamp_seconds", "When the first certificate expires", ConstGauge::new(soonest));
+            now.register(
+                "certificate_expiry_timestamp_seconds",
+                "When the first certificate expires",
+                ConstGauge::new(soonest),
+            );
         }
         metrics_text(&self.registry) + &metrics_text(&now)
     }

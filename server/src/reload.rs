@@ -52,7 +52,8 @@ pub async fn follow<T: PartialEq + Send + 'static>(
         if previous.as_ref() != Some(&reading) {
             (previous, handled) = (Some(reading), false);
         } else if !std::mem::replace(&mut handled, true)
-            && let Err(error) = reading.and_then(|content| apply(&content).map_err(|error| format!("{error:#}")))
+            && let Err(error) =
+                reading.and_then(|content| apply(&content).map_err(|error| format!("{error:#}")))
         {
             tracing::warn!("keeping the old {what}: {error}");
         }

@@ -98,7 +98,8 @@ pub fn poll_chunk(
     let mut scratch = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; CHUNK]);
     let mut buffer = ReadBuf::new(&mut scratch);
     let read = Pin::new(reader).poll_read(cx, &mut buffer);
-    let chunk = read.map_ok(|()| Some(Bytes::copy_from_slice(buffer.filled())).filter(|chunk| !chunk.is_empty()));
+    let chunk =
+        read.map_ok(|()| Some(Bytes::copy_from_slice(buffer.filled())).filter(|chunk| !chunk.is_empty()));
     SPARE.with_borrow_mut(|spare| spare.push(scratch));
     chunk
 }
@@ -197,7 +198,11 @@ impl<P> Rewound<P> {
 }
 
 impl<P: Pipe> AsyncRead for Rewound<P> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.first.is_empty() {
             return Pin::new(&mut self.pipe).poll_read(cx, buffer);
         }

@@ -34,14 +34,27 @@ pub enum Message {
     },
     Register(Box<Tunnel>),
     /// Also sent unasked, when a change of grants moves the URL.
-    Registered { id: u64, url: String },
-    Rejected { id: u64, reason: String },
-    Unregister { id: u64 },
-    State { id: u64, state: TunnelState },
+    Registered {
+        id: u64,
+        url: String,
+    },
+    Rejected {
+        id: u64,
+        reason: String,
+    },
+    Unregister {
+        id: u64,
+    },
+    State {
+        id: u64,
+        state: TunnelState,
+    },
     /// To a peer: every tunnel has been announced.
     Synced,
     /// From an agent: whether it knows of only one server.
-    Homing { single: bool },
+    Homing {
+        single: bool,
+    },
     /// From an agent: forget my tunnels, and close the link once their streams have ended.
     Bye,
     /// From a server that is leaving: keep this link, and find my successor within this time.

@@ -118,7 +118,9 @@ impl http_body::Body for Sending {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let this = self.get_mut();
-        let Some(mut source) = this.source.as_ref().map(|source| source.lock()) else { return Poll::Ready(None) };
+        let Some(mut source) = this.source.as_ref().map(|source| source.lock()) else {
+            return Poll::Ready(None);
+        };
         if source.attempt != this.attempt || source.failed {
             return Poll::Ready(Some(Err("the request was abandoned".into())));
         }
@@ -128,7 +130,8 @@ impl http_body::Body for Sending {
                 break data.clone();
             }
             if source.ended {
-                let trailers = source.trailers.clone().filter(|_| !std::mem::replace(&mut this.sent_trailers, true));
+                let trailers =
+                    source.trailers.clone().filter(|_| !std::mem::replace(&mut this.sent_trailers, true));
                 return Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))));
             }
             let frame = ready!(Pin::new(&mut source.incoming).poll_frame(cx));

@@ -22,7 +22,8 @@ const H2_CONNECTION_WINDOW: u32 = 8 << 20;
 
 pub(super) async fn serve(visit: Arc<Visit>, pipe: BoxPipe) {
     let io = TokioIo::new(VisitorIo::new(pipe, visit.clone()));
-    let serving = async { if visit.h2 { Box::pin(serve_h2(&visit, io)).await } else { serve_h1(&visit, io).await } };
+    let serving =
+        async { if visit.h2 { Box::pin(serve_h2(&visit, io)).await } else { serve_h1(&visit, io).await } };
     let mut serving = pin!(serving);
     tokio::select! {
         biased;
@@ -43,7 +44,10 @@ async fn serve_h1(visit: &Arc<Visit>, io: TokioIo<VisitorIo>) {
         .max_headers(MAX_HEADERS)
         .max_header_size(max_header_size)
         .max_buf_size(BUFFER.max(max_header_size))
-        .serve_connection(io, service_fn(|request| async { Ok::<_, Infallible>(request::handle(visit, request).await) }))
+        .serve_connection(
+            io,
+            service_fn(|request| async { Ok::<_, Infallible>(request::handle(visit, request).await) }),
+        )
         .with_upgrades();
     tokio::select! {
         biased;

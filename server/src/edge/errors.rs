@@ -2,7 +2,9 @@
 
 use askama_escape::{Html, escape};
 use bytes::Bytes;
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE,
+};
 use http::{HeaderValue, Response, StatusCode};
 
 use super::body::{self, Body};
@@ -16,7 +18,9 @@ pub enum Failure {
     OriginFailed,
     TooSlow,
     Overloaded,
-    Unauthorized { basic: bool },
+    Unauthorized {
+        basic: bool,
+    },
     Forbidden,
     RateLimited,
     BadRequest(&'static str),
@@ -57,7 +61,9 @@ impl Failure {
 
     /// Of two replicas' denials, the one that the visitor can act on.
     pub fn more_useful(earlier: Option<Self>, later: Self) -> Self {
-        earlier.filter(|earlier| matches!(earlier, Self::Unauthorized { .. } | Self::Answered(_))).unwrap_or(later)
+        earlier
+            .filter(|earlier| matches!(earlier, Self::Unauthorized { .. } | Self::Answered(_)))
+            .unwrap_or(later)
     }
 
     pub fn respond(&self, form: Form, host: &str, request_id: &str) -> Response<Body> {
@@ -86,7 +92,9 @@ impl Failure {
         set(http::header::X_CONTENT_TYPE_OPTIONS, "nosniff");
         set(http::HeaderName::from_static("tealway-error"), code);
         match self {
-            Self::Unauthorized { basic: true } => set(WWW_AUTHENTICATE, r#"Basic realm="Tealway", charset="UTF-8""#),
+            Self::Unauthorized { basic: true } => {
+                set(WWW_AUTHENTICATE, r#"Basic realm="Tealway", charset="UTF-8""#)
+            }
             Self::Unauthorized { basic: false } => set(WWW_AUTHENTICATE, r#"Bearer realm="Tealway""#),
             Self::AgentAway | Self::Overloaded | Self::RateLimited => set(RETRY_AFTER, "1"),
             Self::NotAProxy => set(ALLOW, "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"),
@@ -102,29 +110,83 @@ impl Failure {
     fn describe(&self) -> (StatusCode, &'static str, &'static str, &'static str) {
         use StatusCode as S;
         match self {
-            Self::UnknownName => (S::NOT_FOUND, "unknown-name", "visitor", "No tunnel has this name. Check the address, or start its agent."),
-            Self::AgentAway => (S::SERVICE_UNAVAILABLE, "agent-away", "agent", "This tunnel's agent is not connected. It may be back in a moment."),
-            Self::OriginRefused => (S::BAD_GATEWAY, "origin-refused", "origin", "The tunnel is up, but the service behind it refused the connection or is unhealthy."),
-            Self::OriginFailed => (S::BAD_GATEWAY, "origin-failed", "origin", "The service behind the tunnel, or the link to it, broke off without a valid answer. The request may have been carried out."),
-            Self::TooSlow => (S::GATEWAY_TIMEOUT, "too-slow", "origin", "The service behind the tunnel took too long to answer."),
-            Self::Overloaded => (S::SERVICE_UNAVAILABLE, "overloaded", "server", "The tunnel server has reached a limit for this tunnel, or in all. Try again shortly."),
-            Self::Unauthorized { .. } | Self::Answered(_) => (S::UNAUTHORIZED, "unauthorized", "visitor", "This tunnel needs credentials."),
-            Self::Forbidden => (S::FORBIDDEN, "forbidden", "visitor", "This tunnel does not admit your network."),
-            Self::RateLimited => (S::TOO_MANY_REQUESTS, "rate-limited", "visitor", "This tunnel is getting more requests than it allows. Try again shortly."),
+            Self::UnknownName => (
+                S::NOT_FOUND,
+                "unknown-name",
+                "visitor",
+                "No tunnel has this name. Check the address, or start its agent.",
+            ),
+            Self::AgentAway => (
+                S::SERVICE_UNAVAILABLE,
+                "agent-away",
+                "agent",
+                "This tunnel's agent is not connected. It may be back in a moment.",
+            ),
+            Self::OriginRefused => (
+                S::BAD_GATEWAY,
+                "origin-refused",
+                "origin",
+                "The tunnel is up, but the service behind it refused the connection or is unhealthy.",
+            ),
+            Self::OriginFailed => (
+                S::BAD_GATEWAY,
+                "origin-failed",
+                "origin",
+                "The service behind the tunnel, or the link to it, broke off without a valid answer. The request may have been carried out.",
+            ),
+            Self::TooSlow => (
+                S::GATEWAY_TIMEOUT,
+                "too-slow",
+                "origin",
+                "The service behind the tunnel took too long to answer.",
+            ),
+            Self::Overloaded => (
+                S::SERVICE_UNAVAILABLE,
+                "overloaded",
+                "server",
+                "The tunnel server has reached a limit for this tunnel, or in all. Try again shortly.",
+            ),
+            Self::Unauthorized { .. } | Self::Answered(_) => {
+                (S::UNAUTHORIZED, "unauthorized", "visitor", "This tunnel needs credentials.")
+            }
+            Self::Forbidden => {
+                (S::FORBIDDEN, "forbidden", "visitor", "This tunnel does not admit your network.")
+            }
+            Self::RateLimited => (
+                S::TOO_MANY_REQUESTS,
+                "rate-limited",
+                "visitor",
+                "This tunnel is getting more requests than it allows. Try again shortly.",
+            ),
             Self::BadRequest(why) => (S::BAD_REQUEST, "bad-request", "visitor", why),
-            Self::Misdirected => (S::MISDIRECTED_REQUEST, "misdirected", "visitor", "This tunnel does its own TLS. Open a TLS connection under its name."),
-            Self::NotAProxy => (S::METHOD_NOT_ALLOWED, "not-a-proxy", "visitor", "This server is not a forward proxy."),
+            Self::Misdirected => (
+                S::MISDIRECTED_REQUEST,
+                "misdirected",
+                "visitor",
+                "This tunnel does its own TLS. Open a TLS connection under its name.",
+            ),
+            Self::NotAProxy => {
+                (S::METHOD_NOT_ALLOWED, "not-a-proxy", "visitor", "This server is not a forward proxy.")
+            }
         }
     }
 }
 
 fn page(status: StatusCode, culprit: &str, message: &str, host: &str, request_id: &str) -> String {
     let mut beyond = false;
-    let steps = [("visitor", "You"), ("server", "Tealway"), ("agent", "Agent"), ("origin", "Service")].map(|(who, name)| {
-        let (class, mark) = if who == culprit { ("bad", "✕") } else if beyond { ("far", "·") } else { ("ok", "✓") };
-        beyond |= who == culprit;
-        format!("<li class={class}>{mark} {name}")
-    });
+    let steps = [("visitor", "You"), ("server", "Tealway"), ("agent", "Agent"), ("origin", "Service")].map(
+        |(who, name)| {
+            let (class, mark) = if who == culprit {
+                ("bad", "✕")
+            } else if beyond {
+                ("far", "·")
+            } else {
+                ("ok", "✓")
+            };
+            beyond |= who == culprit;
+            format!("<li class={class}>{mark} {name}")
+        },
+    );
     format!(
         r#"<!doctype html>
 <html lang=en>

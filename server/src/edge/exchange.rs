@@ -54,7 +54,9 @@ enum Fault {
     /// A pooled connection had closed, and took nothing.
     Stale,
     /// The request may have been carried out.
-    Broken { link_lost: bool },
+    Broken {
+        link_lost: bool,
+    },
     Final(Failure),
 }
 
@@ -71,7 +73,9 @@ impl Exchange<'_> {
         let (server, host) = (&self.visit.server, self.target.host.as_str());
         // Ours if any replica knows it, so that it cannot leak through one that asks for nothing.
         let credential_is_ours = AtomicBool::new(false);
-        let admits = |binding: &Binding| self.admit(binding).map(|ours| drop(credential_is_ours.fetch_or(ours, Relaxed)));
+        let admits = |binding: &Binding| {
+            self.admit(binding).map(|ours| _ = credential_is_ours.fetch_or(ours, Relaxed))
+        };
         let mut search = Search::new(server, host);
         let mut lease = search.next(&admits).await?;
         access::check_rate(server, host, &lease)?;
@@ -80,7 +84,9 @@ impl Exchange<'_> {
             *chosen = Some(lease.clone());
             match self.attempt(&lease, &search, fresh, credential_is_ours.load(Relaxed)).await {
                 Ok(answer) => break answer,
-                Err(_) if self.payload.has_failed() => return Err(Failure::BadRequest("The request's body is malformed or cut short.")),
+                Err(_) if self.payload.has_failed() => {
+                    return Err(Failure::BadRequest("The request's body is malformed or cut short."));
+                }
                 Err(Fault::Final(failure)) => return Err(failure),
                 Err(_) if !self.payload.can_replay() => return Err(Failure::OriginFailed),
                 Err(Fault::Refused(refusal)) => search.refused(lease, refusal),
@@ -115,10 +121,17 @@ impl Exchange<'_> {
         }
     }
 
-    async fn attempt(&self, lease: &Lease, search: &Search<'_>, fresh: bool, strip: bool) -> Result<Answer, Fault> {
+    async fn attempt(
+        &self,
+        lease: &Lease,
+        search: &Search<'_>,
+        fresh: bool,
+        strip: bool,
+    ) -> Result<Answer, Fault> {
         let (server, tunnel, upgrading) = (&self.visit.server, &lease.tunnel, self.upgrade.is_some());
         // An origin that ignores a body would read it as the next request, so such streams are not shared.
-        let poolable = !upgrading && (tunnel.reuse || self.head.method.is_idempotent() && self.payload.is_empty());
+        let poolable =
+            !upgrading && (tunnel.reuse || self.head.method.is_idempotent() && self.payload.is_empty());
         let pooled = if fresh || upgrading { None } else { lease.pool.take(poolable) };
         let mut carrier = match pooled {
             Some(carrier) => {
@@ -152,7 +165,10 @@ impl Exchange<'_> {
         };
         lease.pool.unshare(&carrier);
         tracing::debug!(url = lease.names.url, error = ?error.error(), "an attempt failed");
-        let (unsent, link_lost) = (error.message().is_some() || is_unprocessed(error.error()), lease.link.wire.closed().is_cancelled());
+        let (unsent, link_lost) = (
+            error.message().is_some() || is_unprocessed(error.error()),
+            lease.link.wire.closed().is_cancelled(),
+        );
         Err(match carrier.receipt.get() {
             Some(&refusal) => Fault::Refused(refusal),
             None if unsent && carrier.reused => Fault::Stale,
@@ -167,7 +183,8 @@ impl Exchange<'_> {
         let connect = Connect { tunnel: lease.tunnel.id, h2: self.upgrade.is_none(), addresses: None };
         // Bytes sent ahead on a link that turns out dead can never be proved undelivered. That risk is
         // taken for a round trip, unless the link is quiet and a replica could have served.
-        let is_safe = || self.head.method.is_idempotent() || link.is_fresh() || !search.has_other_agent(lease);
+        let is_safe =
+            || self.head.method.is_idempotent() || link.is_fresh() || !search.has_other_agent(lease);
         let opened = if kind == Kind::Http && self.payload.is_small() && is_safe() {
             link.open_ahead(connect).await
         } else {
@@ -176,14 +193,21 @@ impl Exchange<'_> {
         let opened = opened.map_err(Fault::Refused)?;
         let h2 = opened.accepted.h2 || kind == Kind::H2 && self.upgrade.is_none();
         let max_header_size = self.visit.server.settings.common.limits.max_header_size;
-        let carrier = Carrier::start(opened, h2, generation, max_header_size).await.map_err(|_| Fault::Refused(Refusal::Origin))?;
+        let carrier = Carrier::start(opened, h2, generation, max_header_size)
+            .await
+            .map_err(|_| Fault::Refused(Refusal::Origin))?;
         if h2 && lease.may_pool() {
             lease.pool.share(&carrier);
         }
         Ok(carrier)
     }
 
-    async fn await_answer<T>(&self, answer: impl Future<Output = T>, lease: &Lease, search: &Search<'_>) -> Result<T, Fault> {
+    async fn await_answer<T>(
+        &self,
+        answer: impl Future<Output = T>,
+        lease: &Lease,
+        search: &Search<'_>,
+    ) -> Result<T, Fault> {
         let timeout = self.visit.server.settings.common.waits.response_timeout;
         let (mut answer, began, mut silent_looks) = (pin!(answer), Instant::now(), 0);
         loop {
@@ -208,7 +232,8 @@ impl Exchange<'_> {
         headers::strip_hop_by_hop(response.headers_mut(), switching);
         *response.version_mut() = Version::HTTP_11;
         if switching {
-            let (visitor, origin) = (self.upgrade.ok_or(Failure::OriginFailed)?, hyper::upgrade::on(&mut response));
+            let (visitor, origin) =
+                (self.upgrade.ok_or(Failure::OriginFailed)?, hyper::upgrade::on(&mut response));
             let (server, open) = (self.visit.server.clone(), self.visit.server.life.streams.raise());
             tokio::spawn(async move {
                 let _held = (open, lease, carrier);
@@ -261,7 +286,10 @@ impl http_body::Body for FromOrigin {
     type Data = Bytes;
     type Error = body::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, body::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, body::Error>>> {
         let frame = ready!(Pin::new(&mut self.incoming).poll_frame(cx));
         self.ended = frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
         Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
@@ -278,7 +306,9 @@ impl http_body::Body for FromOrigin {
 
 impl Drop for FromOrigin {
     fn drop(&mut self) {
-        let Some(mut held) = self.held.take().filter(|_| self.ended || self.incoming.is_end_stream()) else { return };
+        let Some(mut held) = self.held.take().filter(|_| self.ended || self.incoming.is_end_stream()) else {
+            return;
+        };
         if held.payload.is_unfinished() && !held.carrier.is_h2() {
             // The origin answered early, and may still be reading. That lasts while both ends stay.
             let open = held.visit.server.life.streams.raise();

@@ -47,16 +47,20 @@ pub struct Visitor {
 pub fn target_of(head: &Parts) -> Result<Target, &'static str> {
     const BAD_HOST: &str = "The Host header is not a host name.";
     let mut hosts = head.headers.get_all(HOST).iter();
-    let header = hosts.next().map(|host| Authority::try_from(host.as_bytes()).map_err(|_| BAD_HOST)).transpose()?;
+    let header =
+        hosts.next().map(|host| Authority::try_from(host.as_bytes()).map_err(|_| BAD_HOST)).transpose()?;
     let authority = match (head.uri.authority(), header, hosts.next()) {
         (_, _, Some(_)) => return Err("The request has several Host headers."),
-        (Some(uri), Some(header), _) if *uri != header => return Err("The Host header disagrees with the request's target."),
+        (Some(uri), Some(header), _) if *uri != header => {
+            return Err("The Host header disagrees with the request's target.");
+        }
         (_, Some(header), _) => header,
         (Some(uri), None, _) => uri.clone(),
         (None, None, _) => return Err("The request has no Host header."),
     };
     let port = authority.as_str().strip_prefix(authority.host()).ok_or(BAD_HOST)?;
-    let is_port = port.is_empty() || port.strip_prefix(':').is_some_and(|port| port.bytes().all(|b| b.is_ascii_digit()));
+    let is_port = port.is_empty()
+        || port.strip_prefix(':').is_some_and(|port| port.bytes().all(|b| b.is_ascii_digit()));
     let host = authority.host().strip_suffix('.').unwrap_or(authority.host()).to_ascii_lowercase();
     if host.is_empty() || !is_port { Err(BAD_HOST) } else { Ok(Target { authority, host }) }
 }
@@ -66,7 +70,11 @@ pub fn check_framing(headers: &HeaderMap) -> Result<(), &'static str> {
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
     match (codings.next(), codings.next()) {
         (None, _) => Ok(()),
-        (Some(only), None) if only.as_bytes().eq_ignore_ascii_case(b"chunked") && !headers.contains_key(CONTENT_LENGTH) => Ok(()),
+        (Some(only), None)
+            if only.as_bytes().eq_ignore_ascii_case(b"chunked") && !headers.contains_key(CONTENT_LENGTH) =>
+        {
+            Ok(())
+        }
         _ => Err("The request's Transfer-Encoding is ambiguous or unsupported."),
     }
 }
@@ -90,7 +98,8 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, upgrade: bool) {
     let upgrade_word = upgrade_word.and_then(|word| HeaderValue::from_str(word).ok());
     // A sender must not be able to take away the host, the framing or a proxy's word by naming them.
     let named = tokens(headers, &CONNECTION).filter_map(|token| token.parse().ok());
-    let mut unwanted: Vec<HeaderName> = named.filter(|name| *name != HOST && *name != CONTENT_LENGTH && !is_a_claim(name)).collect();
+    let mut unwanted: Vec<HeaderName> =
+        named.filter(|name| *name != HOST && *name != CONTENT_LENGTH && !is_a_claim(name)).collect();
     unwanted.extend(headers.contains_key(TRANSFER_ENCODING).then_some(CONTENT_LENGTH));
     for name in unwanted.iter().chain(&HOP_BY_HOP).filter(|name| !(upgrade && **name == UPGRADE)) {
         headers.remove(name);
@@ -104,7 +113,12 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, upgrade: bool) {
 }
 
 /// Sets the forwarded headers. Those that came with the request count only from a trusted proxy.
-pub fn set_forwarded(headers: &mut HeaderMap, target: &Target, direct: Visitor, trusted: &[IpNet]) -> Visitor {
+pub fn set_forwarded(
+    headers: &mut HeaderMap,
+    target: &Target,
+    direct: Visitor,
+    trusted: &[IpNet],
+) -> Visitor {
     let is_trusted = |ip: &IpAddr| trusted.iter().any(|network| network.contains(ip));
     let (mut visitor, mut chain) = (Visitor { ..direct }, String::new());
     if is_trusted(&direct.ip) {
@@ -150,7 +164,8 @@ pub fn set_ours(headers: &mut HeaderMap, request_id: &str, colour: &str) {
 
 /// Puts a head in the form that the origin's version of HTTP has.
 pub fn shape_for_origin(head: &mut Parts, authority: &str, h2: bool, https: bool) -> Option<()> {
-    let path = head.uri.path_and_query().cloned().unwrap_or_else(|| http::uri::PathAndQuery::from_static("/"));
+    let path =
+        head.uri.path_and_query().cloned().unwrap_or_else(|| http::uri::PathAndQuery::from_static("/"));
     if h2 {
         head.headers.remove(HOST);
         let scheme = if https { "https" } else { "http" };
@@ -175,7 +190,11 @@ pub fn shape_for_origin(head: &mut Parts, authority: &str, h2: bool, https: bool
 fn is_a_claim(name: &HeaderName) -> bool {
     let matches = |prefix: &str| {
         name.as_str().len() >= prefix.len()
-            && name.as_str().bytes().zip(prefix.bytes()).all(|(has, wants)| has == wants || (has, wants) == (b'_', b'-'))
+            && name
+                .as_str()
+                .bytes()
+                .zip(prefix.bytes())
+                .all(|(has, wants)| has == wants || (has, wants) == (b'_', b'-'))
     };
     name == FORWARDED || matches("x-forwarded-") || matches("x-real-ip")
 }

@@ -24,7 +24,11 @@ impl Lingering {
 }
 
 impl AsyncRead for Lingering {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.pipe).poll_read(cx, buffer)
     }
 }
@@ -56,7 +60,8 @@ impl AsyncWrite for Lingering {
             ready!(Pin::new(&mut this.pipe).poll_shutdown(cx))?;
         }
         let timer = this.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(this.patience)));
-        while timer.as_mut().poll(cx).is_pending() && matches!(ready!(this.pipe.poll_recv(cx)), Ok(Some(_))) {}
+        while timer.as_mut().poll(cx).is_pending() && matches!(ready!(this.pipe.poll_recv(cx)), Ok(Some(_))) {
+        }
         Poll::Ready(Ok(()))
     }
 }

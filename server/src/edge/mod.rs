@@ -46,7 +46,10 @@ pub struct Addresses {
 }
 
 enum Purpose {
-    Http { h2: bool, tls: bool },
+    Http {
+        h2: bool,
+        tls: bool,
+    },
     Ssh,
     /// Bytes for the tunnel with this key.
     Raw(String),
@@ -62,11 +65,18 @@ pub fn welcome(server: &Arc<Server>, socket: TcpStream, entrance: Entrance) {
 async fn serve(server: Arc<Server>, socket: TcpStream, entrance: Entrance) {
     let evicted = CancellationToken::new();
     let seat = server.pending_visitors.enter(evicted.clone());
-    let opening = tokio::time::timeout(server.settings.common.waits.header_timeout, identify(&server, socket, entrance));
-    let Some(Ok(Some((pipe, addresses, purpose)))) = evicted.run_until_cancelled(opening).await else { return };
+    let opening = tokio::time::timeout(
+        server.settings.common.waits.header_timeout,
+        identify(&server, socket, entrance),
+    );
+    let Some(Ok(Some((pipe, addresses, purpose)))) = evicted.run_until_cancelled(opening).await else {
+        return;
+    };
     // The futures are boxed so that a connection pays only for the one that it runs.
     match purpose {
-        Purpose::Http { h2, tls } => Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await,
+        Purpose::Http { h2, tls } => {
+            Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await
+        }
         Purpose::Ssh => {
             drop(seat);
             Box::pin(login::serve(server, pipe, addresses.remote)).await;
@@ -78,9 +88,14 @@ async fn serve(server: Arc<Server>, socket: TcpStream, entrance: Entrance) {
     }
 }
 
-async fn identify(server: &Arc<Server>, mut socket: TcpStream, entrance: Entrance) -> Option<(BoxPipe, Addresses, Purpose)> {
+async fn identify(
+    server: &Arc<Server>,
+    mut socket: TcpStream,
+    entrance: Entrance,
+) -> Option<(BoxPipe, Addresses, Purpose)> {
     net::tune(&socket);
-    let (remote, local) = (net::canonical(socket.peer_addr().ok()?), net::canonical(socket.local_addr().ok()?));
+    let (remote, local) =
+        (net::canonical(socket.peer_addr().ok()?), net::canonical(socket.local_addr().ok()?));
     let (mut addresses, mut first) = (Addresses { remote, local }, BytesMut::new());
     if server.settings.common.proxy_protocol_from.iter().any(|network| network.contains(&remote.ip())) {
         addresses = proxy_protocol::read(&mut socket, &mut first, entrance).await?.unwrap_or(addresses);
@@ -88,7 +103,9 @@ async fn identify(server: &Arc<Server>, mut socket: TcpStream, entrance: Entranc
     let purpose = match entrance {
         Entrance::Ssh => Purpose::Ssh,
         Entrance::Tcp(port) => Purpose::Raw(port_key(port)),
-        Entrance::Http => Purpose::Http { h2: starts_with(&mut socket, &mut first, H2_PREFACE).await?, tls: false },
+        Entrance::Http => {
+            Purpose::Http { h2: starts_with(&mut socket, &mut first, H2_PREFACE).await?, tls: false }
+        }
         Entrance::Https => {
             let (pipe, purpose) = Box::pin(identify_tls(server, socket, first)).await?;
             return Some((pipe, addresses, purpose));
@@ -97,7 +114,11 @@ async fn identify(server: &Arc<Server>, mut socket: TcpStream, entrance: Entranc
     Some((Box::new(Rewound::new(first.freeze(), socket)), addresses, purpose))
 }
 
-async fn identify_tls(server: &Arc<Server>, mut socket: TcpStream, mut first: BytesMut) -> Option<(BoxPipe, Purpose)> {
+async fn identify_tls(
+    server: &Arc<Server>,
+    mut socket: TcpStream,
+    mut first: BytesMut,
+) -> Option<(BoxPipe, Purpose)> {
     let host = server_name(&mut socket, &mut first).await?;
     let socket = Rewound::new(first.freeze(), socket);
     if server.routes.get(&host).is_some_and(|route| route.passthrough) {

@@ -54,7 +54,12 @@ struct Idle {
 }
 
 impl Carrier {
-    pub async fn start(opened: Opened, h2: bool, generation: u64, max_header_size: usize) -> hyper::Result<Self> {
+    pub async fn start(
+        opened: Opened,
+        h2: bool,
+        generation: u64,
+        max_header_size: usize,
+    ) -> hyper::Result<Self> {
         let io = TokioIo::new(Lingering::new(opened.pipe, LINGER));
         let sender = if h2 {
             let (sender, connection) = http2::Builder::new(TokioExecutor::new())

@@ -33,7 +33,11 @@ pub enum Parsed {
 ///
 /// Only TCP tunnels insist on one, because their own bytes could be anything. Elsewhere probes from
 /// inside the listed networks may go without.
-pub(super) async fn read(socket: &mut TcpStream, first: &mut BytesMut, entrance: Entrance) -> Option<Option<Addresses>> {
+pub(super) async fn read(
+    socket: &mut TcpStream,
+    first: &mut BytesMut,
+    entrance: Entrance,
+) -> Option<Option<Addresses>> {
     if entrance == Entrance::Ssh && tokio::time::timeout(SSH_PATIENCE, socket.peek(&mut [0])).await.is_err() {
         return Some(None);
     }
@@ -52,17 +56,27 @@ pub(super) async fn read(socket: &mut TcpStream, first: &mut BytesMut, entrance:
 
 /// Finds where a header ends, and has `ppp` read it.
 pub fn parse(bytes: &[u8]) -> Parsed {
-    let pair = |remote: SocketAddr, local: SocketAddr| Addresses { remote: canonical(remote), local: canonical(local) };
+    let pair = |remote: SocketAddr, local: SocketAddr| Addresses {
+        remote: canonical(remote),
+        local: canonical(local),
+    };
     if bytes.starts_with(V1_PREFIX) {
         let Some(end) = bytes.iter().take(V1_LONGEST).position(|&byte| byte == b'\n') else {
             return if bytes.len() < V1_LONGEST { Parsed::Incomplete } else { Parsed::Invalid };
         };
-        let Some(Ok(header)) = bytes.get(..=end).filter(|line| line.is_ascii()).map(v1::Header::try_from) else {
+        let Some(Ok(header)) = bytes.get(..=end).filter(|line| line.is_ascii()).map(v1::Header::try_from)
+        else {
             return Parsed::Invalid;
         };
         let addresses = match header.addresses {
-            v1::Addresses::Tcp4(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
-            v1::Addresses::Tcp6(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            v1::Addresses::Tcp4(a) => Some(pair(
+                (a.source_address, a.source_port).into(),
+                (a.destination_address, a.destination_port).into(),
+            )),
+            v1::Addresses::Tcp6(a) => Some(pair(
+                (a.source_address, a.source_port).into(),
+                (a.destination_address, a.destination_port).into(),
+            )),
             v1::Addresses::Unknown => None,
         };
         return Parsed::Header(end + 1, addresses);
@@ -78,11 +92,21 @@ pub fn parse(bytes: &[u8]) -> Parsed {
         };
         let addresses = match header.addresses {
             _ if header.command == v2::Command::Local => None,
-            v2::Addresses::IPv4(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
-            v2::Addresses::IPv6(a) => Some(pair((a.source_address, a.source_port).into(), (a.destination_address, a.destination_port).into())),
+            v2::Addresses::IPv4(a) => Some(pair(
+                (a.source_address, a.source_port).into(),
+                (a.destination_address, a.destination_port).into(),
+            )),
+            v2::Addresses::IPv6(a) => Some(pair(
+                (a.source_address, a.source_port).into(),
+                (a.destination_address, a.destination_port).into(),
+            )),
             _ => None,
         };
         return Parsed::Header(length, addresses);
     }
-    if V1_PREFIX.starts_with(bytes) || v2::PROTOCOL_PREFIX.starts_with(bytes) { Parsed::Incomplete } else { Parsed::Absent }
+    if V1_PREFIX.starts_with(bytes) || v2::PROTOCOL_PREFIX.starts_with(bytes) {
+        Parsed::Incomplete
+    } else {
+        Parsed::Absent
+    }
 }

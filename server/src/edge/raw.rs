@@ -22,7 +22,12 @@ pub(super) async fn serve(server: &Server, key: &str, visitor: BoxPipe, addresse
     }
 }
 
-async fn carry(server: &Server, key: &str, visitor: &mut BoxPipe, addresses: Addresses) -> Result<(), Failure> {
+async fn carry(
+    server: &Server,
+    key: &str,
+    visitor: &mut BoxPipe,
+    addresses: Addresses,
+) -> Result<(), Failure> {
     let _open = access::count_stream(server)?;
     server.metrics.tcp_connections.inc();
     let admits = |binding: &Binding| match binding.tunnel.kind.is_http() {
@@ -33,7 +38,11 @@ async fn carry(server: &Server, key: &str, visitor: &mut BoxPipe, addresses: Add
     let mut lease = search.next(&admits).await?;
     access::check_rate(server, key, &lease)?;
     loop {
-        let connect = Connect { tunnel: lease.tunnel.id, h2: false, addresses: Some((addresses.remote, addresses.local)) };
+        let connect = Connect {
+            tunnel: lease.tunnel.id,
+            h2: false,
+            addresses: Some((addresses.remote, addresses.local)),
+        };
         match lease.link.open(connect).await {
             Ok(mut origin) => {
                 lease.note_success();

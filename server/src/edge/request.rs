@@ -16,12 +16,12 @@ use tealway_shared::protocol::Served;
 use tealway_shared::status::{Identity, PROBE_HOST};
 use tealway_shared::text::printable;
 
+use super::access;
 use super::body::{self, Body, Payload};
 use super::errors::{Failure, Form};
 use super::exchange::Exchange;
 use super::headers::{self, Visitor};
 use super::visit::{Active, Visit};
-use super::access;
 use crate::routes::Binding;
 use crate::state::Server;
 use crate::tally::Raised;
@@ -100,7 +100,8 @@ async fn route(
     record.host.clone_from(&target.host);
     headers::check_framing(&head.headers).map_err(Failure::BadRequest)?;
     if target.host == PROBE_HOST {
-        let identity = Identity { instance: server.instance.clone(), colour: server.settings.colour.to_string() };
+        let identity =
+            Identity { instance: server.instance.clone(), colour: server.settings.colour.to_string() };
         return Ok(own("application/json", serde_json::to_string(&identity).unwrap_or_default()));
     }
     record.open = Some(access::count_stream(server)?);
@@ -118,11 +119,14 @@ async fn route(
     if common.redirect_http && !visitor.https {
         return redirect(server, &target.host, &head);
     }
-    if let Some(response) = server.preevy.as_ref().and_then(|preevy| preevy.intercept(server, &mut target.host, &mut head)) {
+    if let Some(response) =
+        server.preevy.as_ref().and_then(|preevy| preevy.intercept(server, &mut target.host, &mut head))
+    {
         return Ok(response);
     }
     let upgrade = head.extensions.remove().filter(|_| upgrade);
-    let exchange = Exchange { visit, target: &target, visitor, head, payload: Payload::new(incoming), upgrade };
+    let exchange =
+        Exchange { visit, target: &target, visitor, head, payload: Payload::new(incoming), upgrade };
     exchange.run(&mut record.binding).await
 }
 
@@ -131,10 +135,13 @@ fn redirect(server: &Server, host: &str, head: &Parts) -> Result<Response<Body>,
     let port = if public.https { public.port } else { server.settings.https.map(|https| https.port()) };
     let base = PublicUrl { https: true, port: port.filter(|&port| port != 443), ..public.clone() };
     let path = head.uri.path_and_query().map(|path| path.as_str()).filter(|path| path.starts_with('/'));
-    let location = HeaderValue::from_bytes(format!("{}{}", base.url_of(host), path.unwrap_or("/")).as_bytes());
+    let location =
+        HeaderValue::from_bytes(format!("{}{}", base.url_of(host), path.unwrap_or("/")).as_bytes());
     let mut response = Response::new(body::full(""));
     *response.status_mut() = StatusCode::PERMANENT_REDIRECT;
-    response.headers_mut().insert(LOCATION, location.map_err(|_| Failure::BadRequest("The path is not valid."))?);
+    response
+        .headers_mut()
+        .insert(LOCATION, location.map_err(|_| Failure::BadRequest("The path is not valid."))?);
     Ok(response)
 }
 
@@ -166,7 +173,10 @@ impl http_body::Body for Outgoing {
     type Data = Bytes;
     type Error = body::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, body::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, body::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
         self.active.note_offer(frame.is_ready());
         if matches!(frame, Poll::Ready(Some(Err(_)))) {

@@ -61,14 +61,23 @@ impl Visit {
     pub fn new(server: Arc<Server>, addresses: Addresses, tls: bool, h2: bool, seat: Seat) -> Arc<Self> {
         let over = seat.evicted().clone();
         let progress = Progress { head: Some((Instant::now(), 0)), seat: Some(seat), ..Progress::default() };
-        Arc::new(Self { server, addresses, tls, h2, over, move_along: Notify::new(), progress: progress.into() })
+        Arc::new(Self {
+            server,
+            addresses,
+            tls,
+            h2,
+            over,
+            move_along: Notify::new(),
+            progress: progress.into(),
+        })
     }
 
     /// With `upgrading`, an early half-close belongs to the upgraded stream, and is no farewell.
     pub fn begin(self: &Arc<Self>, upgrading: bool) -> Active {
         let mut progress = self.progress.lock();
         progress.requests += 1;
-        (progress.head, progress.seat, progress.large_head, progress.upgrading) = (None, None, None, upgrading);
+        (progress.head, progress.seat, progress.large_head, progress.upgrading) =
+            (None, None, None, upgrading);
         progress.keep_alive.get_or_insert_with(|| self.server.life.keep_alive_visitors.raise());
         Active { visit: self.clone(), offered: false }
     }
@@ -99,7 +108,9 @@ impl Visit {
                 Progress { head: Some((since, _)), idle_since, .. } if !self.h2 || idle_since.is_none() => {
                     Some((*since + waits.header_timeout, false))
                 }
-                Progress { idle_since, .. } => idle_since.map(|since| (since + waits.keep_alive_timeout, true)),
+                Progress { idle_since, .. } => {
+                    idle_since.map(|since| (since + waits.keep_alive_timeout, true))
+                }
             };
             let now = Instant::now();
             match deadline {
@@ -182,7 +193,11 @@ impl VisitorIo {
 }
 
 impl AsyncRead for VisitorIo {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(self.io()?.poll_read(cx, buffer))?;
         match buffer.filled().len() - before {

@@ -19,7 +19,8 @@ pub(super) fn check(certificate: &Certificate, from: IpAddr) -> Result<(), Strin
         if option != "source-address" {
             return Err(format!("its critical option {} cannot be honoured", printable(option)));
         }
-        if !value.split(',').any(|network| parse_network(network.trim()).is_ok_and(|net| net.contains(&from))) {
+        if !value.split(',').any(|network| parse_network(network.trim()).is_ok_and(|net| net.contains(&from)))
+        {
             return Err(format!("its source-address does not include {from}"));
         }
     }

@@ -40,9 +40,13 @@ pub(super) fn parse(text: &str) -> Result<Option<Line>, String> {
         return Err("this is a private key, where the line from its .pub file belongs".into());
     }
     let words = split(text, char::is_whitespace, true)?;
-    let start = words.iter().position(|word| is_key_type(word)).ok_or("there is no key, such as ssh-ed25519 AAAA…")?;
+    let start = words
+        .iter()
+        .position(|word| is_key_type(word))
+        .ok_or("there is no key, such as ssh-ed25519 AAAA…")?;
     let key = words[start..].iter().take(2).copied().collect::<Vec<_>>().join(" ");
-    let key = PublicKey::from_openssh(&key).map_err(|_| "the key is damaged or cut short; copy it again, on one line")?;
+    let key = PublicKey::from_openssh(&key)
+        .map_err(|_| "the key is damaged or cut short; copy it again, on one line")?;
 
     let mut line = Line { key, authority: false, principals: Vec::new(), id: None, grants: Vec::new() };
     for word in &words[..start] {
@@ -72,7 +76,10 @@ impl Line {
             // Ignoring a restriction such as from= would let in more than its author meant.
             _ => {
                 let known = "id, name, domain, port, cert-authority and principals";
-                return Err(format!("\"{}\" is not an option here, where there are {known}", printable(option)));
+                return Err(format!(
+                    "\"{}\" is not an option here, where there are {known}",
+                    printable(option)
+                ));
             }
         }
         Ok(())
@@ -87,7 +94,8 @@ fn grant(option: &str, item: &str) -> Result<Grant, String> {
             Grant::Domain(format!("{star}{}", domain.trim_end_matches('.').parse::<Domain>()?))
         }
         _ => {
-            let (tunnel, port) = item.split_once(':').map_or((None, item), |(tunnel, port)| (Some(tunnel), port));
+            let (tunnel, port) =
+                item.split_once(':').map_or((None, item), |(tunnel, port)| (Some(tunnel), port));
             let port = port.parse().ok().filter(|&port| port != 0);
             let port = port.ok_or_else(|| format!("\"{}\" is not PORT or NAME:PORT", printable(item)))?;
             Grant::Port(port, tunnel.map(str::parse::<TunnelName>).transpose()?.map(|name| name.to_string()))

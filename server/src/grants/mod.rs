@@ -114,7 +114,12 @@ impl AuthorizedKeys {
     }
 
     /// Checks a certificate. The user name chooses among its principals, if it is one of them.
-    pub fn certify(&self, certificate: &Certificate, user: &str, from: std::net::IpAddr) -> Result<Credential, String> {
+    pub fn certify(
+        &self,
+        certificate: &Certificate,
+        user: &str,
+        from: std::net::IpAddr,
+    ) -> Result<Credential, String> {
         certificate::check(certificate, from)?;
         let key = PublicKey::from(certificate.public_key().clone());
         let authority = PublicKey::from(certificate.signature_key().clone());
@@ -146,17 +151,28 @@ impl AuthorizedKeys {
     /// Adds a line's key. Returns what it means, and the grants that it asks for.
     fn admit(&mut self, line: Line) -> Result<(String, Vec<(OwnerId, Grant)>), String> {
         let blob = keys::blob(&line.key);
-        let summary = format!("{} {:?} {:?} {}", keys::authorized_line(&line.key), line.id, line.principals, line.authority);
+        let summary = format!(
+            "{} {:?} {:?} {}",
+            keys::authorized_line(&line.key),
+            line.id,
+            line.principals,
+            line.authority
+        );
         let owner = match (&line.id, line.authority, line.principals.as_slice()) {
             (_, false, [_, ..]) => return Err("principals= needs cert-authority".into()),
             (Some(id), ..) => Some(id.clone()),
             (None, false, []) => Some(keys::owner_of(&line.key)),
             (None, true, [principal]) => Some(principal_id(&blob, principal)),
             (None, true, _) if line.grants.is_empty() => None,
-            (None, true, _) => return Err("a grant needs one owner: give id=, or exactly one principal".into()),
+            (None, true, _) => {
+                return Err("a grant needs one owner: give id=, or exactly one principal".into());
+            }
         };
         if line.authority {
-            self.authorities.entry(blob).or_default().push(Authority { principals: line.principals, id: line.id });
+            self.authorities
+                .entry(blob)
+                .or_default()
+                .push(Authority { principals: line.principals, id: line.id });
         } else if let Some(owner) = &owner
             && self.keys.entry(blob).or_insert_with(|| owner.clone()) != owner
         {
@@ -197,7 +213,10 @@ impl Claims<'_> {
                 // Parent first, so that a wildcard and the names that it covers sort together.
                 let siblings = format!("{parent} ");
                 let rival = if domain.starts_with('*') {
-                    let below = self.holders.range(siblings.clone()..).take_while(|(held, _)| held.starts_with(&siblings));
+                    let below = self
+                        .holders
+                        .range(siblings.clone()..)
+                        .take_while(|(held, _)| held.starts_with(&siblings));
                     below.map(|(_, holder)| holder).find(|holder| *holder != owner)
                 } else {
                     self.holders.get(&format!("{siblings}*.{parent}"))

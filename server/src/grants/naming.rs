@@ -14,7 +14,12 @@ pub struct Names {
 }
 
 /// A grant adds names and takes none away, so that old URLs keep working.
-pub fn names_of(tunnel: &Tunnel, owner: &OwnerId, grants: &Grants, base: &PublicUrl) -> Result<Names, String> {
+pub fn names_of(
+    tunnel: &Tunnel,
+    owner: &OwnerId,
+    grants: &Grants,
+    base: &PublicUrl,
+) -> Result<Names, String> {
     let name: TunnelName = tunnel.name.parse()?;
     if tunnel.kind == Kind::Tcp {
         let port = port_of(tunnel, &name, grants)?;
@@ -34,7 +39,9 @@ pub fn granted_hosts(tunnel: &Tunnel, grants: &Grants, base: &PublicUrl) -> Resu
         let domain = domain.parse::<Domain>()?.to_string();
         let parent = domain.split_once('.').map_or("", |(_, parent)| parent);
         if !grants.domains.contains(&domain) && !grants.domains.contains(&format!("*.{parent}")) {
-            return Err(format!("{domain} is not granted; add domain=\"{domain}\" to the key's line in authorized_keys"));
+            return Err(format!(
+                "{domain} is not granted; add domain=\"{domain}\" to the key's line in authorized_keys"
+            ));
         }
         if !hosts.contains(&domain) {
             hosts.push(domain);
@@ -52,7 +59,9 @@ fn port_of(tunnel: &Tunnel, name: &TunnelName, grants: &Grants) -> Result<u16, S
         ports.map(|(&port, _)| port).collect::<Vec<_>>()
     };
     let (named, free) = (meant(Some(name.as_str())), meant(None));
-    let ungranted = |port| format!("port {port} is not granted; add port=\"{port}\" to the key's line in authorized_keys");
+    let ungranted = |port| {
+        format!("port {port} is not granted; add port=\"{port}\" to the key's line in authorized_keys")
+    };
     match (tunnel.port, named.as_slice(), free.as_slice()) {
         (Some(port), ..) if grants.ports.contains_key(&port) => Ok(port),
         (Some(port), ..) => Err(ungranted(port)),
@@ -60,7 +69,9 @@ fn port_of(tunnel: &Tunnel, name: &TunnelName, grants: &Grants) -> Result<u16, S
         (None, [], []) => Err(ungranted(tunnel.origin_port.unwrap_or(5432))),
         (None, [], free) => {
             let same = tunnel.origin_port.filter(|port| free.contains(port));
-            same.ok_or_else(|| format!("several ports are granted ({free:?}); choose one with the option port="))
+            same.ok_or_else(|| {
+                format!("several ports are granted ({free:?}); choose one with the option port=")
+            })
         }
     }
 }

@@ -15,7 +15,8 @@ fn key(seed: u8) -> PublicKey {
 }
 
 fn parse(text: &str) -> (AuthorizedKeys, Vec<Complaint>) {
-    let text = (0..3).fold(text.to_owned(), |text, n| text.replace(&format!("KEY{n}"), &keys::authorized_line(&key(n))));
+    let text = (0..3)
+        .fold(text.to_owned(), |text, n| text.replace(&format!("KEY{n}"), &keys::authorized_line(&key(n))));
     AuthorizedKeys::parse(&text, &base().domain, false)
 }
 
@@ -60,8 +61,22 @@ fn the_digest_follows_meaning_not_form() {
 fn option() -> impl Strategy<Value = String> {
     let derived = format!("name=web-{}", keys::owner_of(&key(1)));
     let fixed = ["id=a", "id=b", "name=web", "name=web-a", "name=web-b", "port=1", "port=db:1", "port=2"];
-    let domains = ["x.org", "a.x.org", "*.x.org", "*.org", "t.test", "web.t.test", "*.t.test", "*.test", "web-a.t.test"];
-    let all = fixed.map(String::from).into_iter().chain(domains.map(|domain| format!("domain={domain}"))).chain([derived]);
+    let domains = [
+        "x.org",
+        "a.x.org",
+        "*.x.org",
+        "*.org",
+        "t.test",
+        "web.t.test",
+        "*.t.test",
+        "*.test",
+        "web-a.t.test",
+    ];
+    let all = fixed
+        .map(String::from)
+        .into_iter()
+        .chain(domains.map(|domain| format!("domain={domain}")))
+        .chain([derived]);
     prop::sample::select(all.collect::<Vec<_>>())
 }
 

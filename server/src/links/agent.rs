@@ -48,7 +48,9 @@ pub(super) async fn serve(login: Login, caller: Caller, control: Channel<Msg>, d
     };
     login.settled.cancel();
     sender.send(&Message::Welcome(welcome(server)));
-    let Some(admission) = admission else { return relay::serve(&login, &hello, sender, receiver, data).await };
+    let Some(admission) = admission else {
+        return relay::serve(&login, &hello, sender, receiver, data).await;
+    };
 
     let buffers = Buffers::new(limits.max_link_buffer, server.buffers.clone());
     let Ok(opener) = Opener::start(data, &login.wire, buffers).await else { return };

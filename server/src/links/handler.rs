@@ -39,14 +39,27 @@ type Handled<T = ()> = Result<T, russh::Error>;
 
 impl Handler {
     pub fn new(login: Login) -> Self {
-        Self { login, caller: None, sessions: HashMap::new(), control: None, data: None, link: Kind::Undecided }
+        Self {
+            login,
+            caller: None,
+            sessions: HashMap::new(),
+            control: None,
+            data: None,
+            link: Kind::Undecided,
+        }
     }
 
     fn is_peer(&self, user: &str, key: &russh::keys::PublicKey) -> bool {
-        user == PEER_USER && self.login.server.host_keys.iter().any(|own| own.public_key().key_data() == key.key_data())
+        user == PEER_USER
+            && self.login.server.host_keys.iter().any(|own| own.public_key().key_data() == key.key_data())
     }
 
-    fn conclude(&mut self, user: &str, key: &russh::keys::PublicKey, verdict: Result<Caller, String>) -> Auth {
+    fn conclude(
+        &mut self,
+        user: &str,
+        key: &russh::keys::PublicKey,
+        verdict: Result<Caller, String>,
+    ) -> Auth {
         match verdict {
             Ok(caller) => {
                 self.caller = Some((caller, user.to_owned()));
@@ -55,7 +68,10 @@ impl Handler {
             Err(reason) => {
                 self.login.server.metrics.logins_refused.inc();
                 tracing::info!(from = %self.login.remote, key = %Fingerprint::of(key), reason, "refused a login");
-                Auth::Reject { proceed_with_methods: Some([MethodKind::PublicKey].as_slice().into()), partial_success: false }
+                Auth::Reject {
+                    proceed_with_methods: Some([MethodKind::PublicKey].as_slice().into()),
+                    partial_success: false,
+                }
             }
         }
     }
@@ -100,12 +116,19 @@ impl russh::server::Handler for Handler {
     }
 
     async fn auth_openssh_certificate(&mut self, user: &str, certificate: &Certificate) -> Handled<Auth> {
-        let verdict = self.login.server.authorized.borrow().certify(certificate, user, self.login.remote.ip());
-        let verdict = verdict.map(Caller::Owner).map_err(|fault| format!("its certificate will not do: {fault}"));
+        let verdict =
+            self.login.server.authorized.borrow().certify(certificate, user, self.login.remote.ip());
+        let verdict =
+            verdict.map(Caller::Owner).map_err(|fault| format!("its certificate will not do: {fault}"));
         Ok(self.conclude(user, &certificate.public_key().clone().into(), verdict))
     }
 
-    async fn channel_open_session(&mut self, channel: Channel<Msg>, reply: ChannelOpenHandle, _: &mut Session) -> Handled {
+    async fn channel_open_session(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Handled {
         if self.sessions.len() < MAX_SESSIONS && !matches!(self.link, Kind::Own) {
             self.sessions.insert(channel.id(), Some(channel));
             reply.accept().await;
@@ -121,7 +144,8 @@ impl russh::server::Handler for Handler {
             _ => return session.channel_failure(id),
         }
         if let (Some((caller, _)), Some(_)) = (&self.caller, &self.data)
-            && let Some((control, data)) = self.control.take().and_then(|control| Some((control, self.data.take()?)))
+            && let Some((control, data)) =
+                self.control.take().and_then(|control| Some((control, self.data.take()?)))
         {
             self.link = Kind::Own;
             tokio::spawn(agent::serve(self.login.clone(), caller.clone(), control, data));
@@ -186,7 +210,12 @@ impl russh::server::Handler for Handler {
         self.stock(session)?.map_or(Ok(false), |client| client.forward_port(address, port, session))
     }
 
-    async fn cancel_tcpip_forward(&mut self, address: &str, port: u32, session: &mut Session) -> Handled<bool> {
+    async fn cancel_tcpip_forward(
+        &mut self,
+        address: &str,
+        port: u32,
+        session: &mut Session,
+    ) -> Handled<bool> {
         let forward = stock::Forward::Port(address.into(), port);
         self.stock(session)?.map_or(Ok(false), |client| client.cancel(&forward, session))
     }

@@ -71,7 +71,11 @@ impl Logins {
             auth_rejection_time: Duration::ZERO,
             max_auth_attempts: 32,
             // A renewal that russh starts fails under load with many channels, so clients start them.
-            limits: russh::Limits { rekey_write_limit: usize::MAX, rekey_read_limit: usize::MAX, rekey_time_limit: never },
+            limits: russh::Limits {
+                rekey_write_limit: usize::MAX,
+                rekey_read_limit: usize::MAX,
+                rekey_time_limit: never,
+            },
             inactivity_timeout: None,
             channel_buffer_size: 64,
             ..Config::default()
@@ -106,7 +110,11 @@ impl Logins {
         };
         let mut by_address = self.by_address.lock();
         let own = by_address.entry(address).or_insert_with(|| Lobby::new(self.most_by_address));
-        Seats { logins: self, address, seats: vec![own.enter(evicted.clone()), self.everyone.enter(evicted.clone())] }
+        Seats {
+            logins: self,
+            address,
+            seats: vec![own.enter(evicted.clone()), self.everyone.enter(evicted.clone())],
+        }
     }
 
     /// An agent gets a key that it has pinned, so that a rotation locks nobody out.
@@ -152,7 +160,8 @@ pub async fn serve(server: Arc<Server>, mut pipe: BoxPipe, remote: SocketAddr) {
         let (wire, socket) = Wire::over(Box::new(Rewound::new(first.freeze(), pipe)));
         let login = Login { server: server.clone(), wire: wire.clone(), remote, settled: settled.clone() };
         let handler = Handler::new(login);
-        let session = async { Box::pin(Box::pin(russh::server::start_stream(config, socket, handler)).await?.1).await };
+        let session =
+            async { Box::pin(Box::pin(russh::server::start_stream(config, socket, handler)).await?.1).await };
         wire.closed().run_until_cancelled(session).await
     };
     tokio::select! {
@@ -160,4 +169,3 @@ pub async fn serve(server: Arc<Server>, mut pipe: BoxPipe, remote: SocketAddr) {
         outcome = running => tracing::debug!(%remote, ?outcome, "an SSH connection ended"),
     }
 }
-

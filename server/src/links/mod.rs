@@ -201,8 +201,10 @@ impl Link {
         let (mut was_doubtful, mut next_beat) = (false, Instant::now() + HEARTBEAT);
         self.ping();
         loop {
-            let wake = if self.wire.is_asked() || was_doubtful { Instant::now() + CLOSE_WATCH } else { next_beat };
-            if tokio::time::timeout_at(wake.min(next_beat).into(), self.ping_wanted.notified()).await.is_ok() {
+            let wake =
+                if self.wire.is_asked() || was_doubtful { Instant::now() + CLOSE_WATCH } else { next_beat };
+            if tokio::time::timeout_at(wake.min(next_beat).into(), self.ping_wanted.notified()).await.is_ok()
+            {
                 if !self.wire.is_asked() {
                     self.ping();
                 }

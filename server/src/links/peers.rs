@@ -79,7 +79,9 @@ impl Peers {
     /// Once true it stays so: a peer that appears later must not take this server out of service.
     pub fn have_been_heard(&self) -> bool {
         let book = self.book.borrow();
-        let all = book.listed.is_some() && book.siblings.is_some() && book.expected().all(|a| book.synced.contains(a));
+        let all = book.listed.is_some()
+            && book.siblings.is_some()
+            && book.expected().all(|a| book.synced.contains(a));
         if all || Instant::now() >= self.patience_ends {
             self.heard.store(true, Relaxed);
         }
@@ -132,7 +134,9 @@ pub async fn keep(server: Arc<Server>, resolver: Option<Resolver>, ssh_port: u16
             tasks.retain(|_, task| !task.is_finished());
             let wanted = book.borrow_and_update().wanted();
             for address in wanted {
-                tasks.entry(address).or_insert_with(|| tokio::spawn(keep_one(server.clone(), address, ssh_port)));
+                tasks
+                    .entry(address)
+                    .or_insert_with(|| tokio::spawn(keep_one(server.clone(), address, ssh_port)));
             }
             let _ = tokio::time::timeout(LOOKUP_INTERVAL, book.changed()).await;
         }
@@ -142,15 +146,21 @@ pub async fn keep(server: Arc<Server>, resolver: Option<Resolver>, ssh_port: u16
 
 async fn follow_dns(server: &Server, resolver: Option<Resolver>) {
     let Some(resolver) = resolver else { return };
-    let mut names: Vec<_> = server.settings.peers.iter().map(|name| Discovery::new(name.clone(), true)).collect();
+    let mut names: Vec<_> =
+        server.settings.peers.iter().map(|name| Discovery::new(name.clone(), true)).collect();
     loop {
-        let found = futures_util::future::join_all(names.iter_mut().map(|name| name.look(&resolver, drop))).await;
+        let found =
+            futures_util::future::join_all(names.iter_mut().map(|name| name.look(&resolver, drop))).await;
         let endpoints = found.iter().flat_map(|found| &found.endpoints);
-        let addresses: BTreeSet<_> =
-            endpoints.filter_map(|endpoint| Some(SocketAddr::new(endpoint.host.parse().ok()?, endpoint.port))).collect();
+        let addresses: BTreeSet<_> = endpoints
+            .filter_map(|endpoint| Some(SocketAddr::new(endpoint.host.parse().ok()?, endpoint.port)))
+            .collect();
         if !addresses.is_empty() {
             let listed = Some(addresses);
-            server.peers.book.send_if_modified(|book| std::mem::replace(&mut book.listed, listed.clone()) != listed);
+            server
+                .peers
+                .book
+                .send_if_modified(|book| std::mem::replace(&mut book.listed, listed.clone()) != listed);
         }
         let hurry = if server.peers.have_been_heard() { 1 } else { 8 };
         tokio::time::sleep(LOOKUP_INTERVAL / hurry).await;
@@ -173,21 +183,30 @@ async fn keep_one(server: Arc<Server>, address: SocketAddr, ssh_port: u16) {
         // A peer that has just dialled in is up, whatever happened before.
         let called = server.peers.book.borrow().callers.contains_key(&address);
         let (pause, mut book) = (backoff::pause(failures, fastrand::f64()), server.peers.book.subscribe());
-        let _ = tokio::time::timeout(pause, book.wait_for(|book| !called && book.callers.contains_key(&address))).await;
+        let _ =
+            tokio::time::timeout(pause, book.wait_for(|book| !called && book.callers.contains_key(&address)))
+                .await;
     }
-    server.peers.book.send_modify(|book| drop(book.synced.remove(&address)));
+    server.peers.book.send_modify(|book| _ = book.synced.remove(&address));
 }
 
 async fn dial(server: &Server, address: SocketAddr, ssh_port: u16) -> Result<Dialled> {
     let socket = TcpStream::connect(address).await?;
     net::tune(&socket);
     let fingerprints = server.fingerprints();
-    let greeting = Greeting { colour: None, key_hints: fingerprints.iter().map(|key| key.hint().to_owned()).collect() };
+    let greeting =
+        Greeting { colour: None, key_hints: fingerprints.iter().map(|key| key.hint().to_owned()).collect() };
     let mut session = Session::start(Box::new(socket), &greeting, MAX_REKEY_BYTES).await?;
     let shared = fingerprints.iter().position(|key| *key == session.host_key);
-    let shared = shared.with_context(|| format!("its host key {} is not one of this server's", session.host_key))?;
-    ensure!(session.log_in(PEER_USER, server.host_keys[shared].clone(), None).await?, "it refused the host key");
-    session.greet(Hello { instance: server.instance.clone(), ssh_port: Some(ssh_port), ..Hello::default() }).await
+    let shared =
+        shared.with_context(|| format!("its host key {} is not one of this server's", session.host_key))?;
+    ensure!(
+        session.log_in(PEER_USER, server.host_keys[shared].clone(), None).await?,
+        "it refused the host key"
+    );
+    session
+        .greet(Hello { instance: server.instance.clone(), ssh_port: Some(ssh_port), ..Hello::default() })
+        .await
 }
 
 /// Returns when the address is worth dialling again.
@@ -244,7 +263,8 @@ async fn listen(
 ) -> Result<()> {
     let mut bindings: HashMap<u64, Arc<Binding>> = HashMap::new();
     loop {
-        let remove = |binding: Option<Arc<Binding>>| binding.iter().for_each(|gone| server.routes.remove(gone));
+        let remove =
+            |binding: Option<Arc<Binding>>| binding.iter().for_each(|gone| server.routes.remove(gone));
         match receiver.next().await? {
             Message::Register(tunnel) => {
                 let Some(binding) = relayed(server, link, *tunnel) else { continue };
@@ -270,12 +290,19 @@ async fn listen(
 /// `None` for a tunnel whose policy this server could not enforce.
 fn relayed(server: &Server, link: &Arc<Link>, mut tunnel: Tunnel) -> Option<Arc<Binding>> {
     let relayed = tunnel.relayed.take()?;
-    let lacking = tunnel.unsupported().or((tunnel.policy.owner_token.is_some() && server.preevy.is_none()).then_some("--preevy"));
+    let lacking = tunnel
+        .unsupported()
+        .or((tunnel.policy.owner_token.is_some() && server.preevy.is_none()).then_some("--preevy"));
     if let Some(lacking) = lacking {
-        tracing::warn!(url = relayed.url, lacking, "not relaying to a tunnel that needs what this server lacks");
+        tracing::warn!(
+            url = relayed.url,
+            lacking,
+            "not relaying to a tunnel that needs what this server lacks"
+        );
         return None;
     }
-    let source = Source { owner: relayed.owner, agent: relayed.agent_instance, started: ago(relayed.agent_uptime_ms) };
+    let source =
+        Source { owner: relayed.owner, agent: relayed.agent_instance, started: ago(relayed.agent_uptime_ms) };
     let (names, offered) = (Names { routes: relayed.routes, url: relayed.url }, ago(tunnel.age_ms));
     Some(Binding::new(link.clone(), tunnel, source, names, offered))
 }

@@ -49,17 +49,25 @@ impl Admission {
         if server.life.leaving.is_cancelled() {
             return Err("this server is leaving; connect again to reach its successor".into());
         }
-        let owner = server.authorized.borrow().owner_of(&credential).ok_or("the key is no longer authorised")?;
+        let owner =
+            server.authorized.borrow().owner_of(&credential).ok_or("the key is no longer authorised")?;
         let most = server.settings.common.limits.max_links_per_owner;
         let counted = server.links.add(owner.clone(), most, usize::MAX);
-        let counted = counted.ok_or_else(|| format!("this owner already has {most} links; see --max-links-per-owner"))?;
+        let counted = counted
+            .ok_or_else(|| format!("this owner already has {most} links; see --max-links-per-owner"))?;
         server.metrics.links_opened.inc();
         Ok(Self { credential, owner, _counted: counted })
     }
 }
 
 impl Publisher {
-    pub fn new(server: Arc<Server>, link: Arc<Link>, admission: Admission, agent: String, started: Instant) -> Self {
+    pub fn new(
+        server: Arc<Server>,
+        link: Arc<Link>,
+        admission: Admission,
+        agent: String,
+        started: Instant,
+    ) -> Self {
         let source = Source { owner: admission.owner.to_string(), agent, started };
         Self { server, link, admission, source, offers: BTreeMap::new() }
     }
@@ -77,8 +85,8 @@ impl Publisher {
         self.withdraw(id);
         let most = self.server.settings.common.limits.max_tunnels_per_owner;
         let counted = self.server.tunnels.add(self.owner().clone(), most, usize::MAX);
-        let counted =
-            counted.ok_or_else(|| format!("this owner already has {most} tunnels; see --max-tunnels-per-owner"))?;
+        let counted = counted
+            .ok_or_else(|| format!("this owner already has {most} tunnels; see --max-tunnels-per-owner"))?;
         let mut offer = Offer { since: ago(tunnel.age_ms), tunnel, binding: None, _counted: counted };
         let outcome = self.bind(&mut offer);
         self.offers.insert(id, offer);
@@ -142,7 +150,13 @@ impl Publisher {
             return Ok(names.url.clone());
         }
         let bound = named.and_then(|(names, claim)| {
-            let binding = Binding::new(self.link.clone(), offer.tunnel.clone(), self.source.clone(), names, offer.since);
+            let binding = Binding::new(
+                self.link.clone(),
+                offer.tunnel.clone(),
+                self.source.clone(),
+                names,
+                offer.since,
+            );
             let taken = || "another key with the same short id holds this name".to_owned();
             self.server.routes.insert(&binding, claim).then_some(binding).ok_or_else(taken)
         });
@@ -159,20 +173,27 @@ impl Publisher {
 
     fn name(&self, tunnel: &Tunnel) -> Result<(Names, Claim), String> {
         self.check(tunnel)?;
-        let (base, grants) = (&self.server.settings.common.public_url, self.server.authorized.borrow().grants_of(self.owner()));
+        let (base, grants) = (
+            &self.server.settings.common.public_url,
+            self.server.authorized.borrow().grants_of(self.owner()),
+        );
         let Some(preevy) = self.server.preevy.as_ref().filter(|_| tunnel.kind.is_http()) else {
             return Ok((names_of(tunnel, self.owner(), &grants, base)?, Claim::Granted));
         };
         let mut routes = granted_hosts(tunnel, &grants, base)?;
         // Preevy's clients compute their URL, so it comes first for them whatever is granted.
         let place = if tunnel.preevy.is_some() { 0 } else { routes.len() };
-        routes.insert(place, format!("{}.{}", preevy.label(&tunnel.name, self.credential().key()), base.domain));
+        routes.insert(
+            place,
+            format!("{}.{}", preevy.label(&tunnel.name, self.credential().key()), base.domain),
+        );
         Ok((Names { url: base.url_of(&routes[0]) + "/", routes }, Claim::FirstCome))
     }
 
     fn check(&self, tunnel: &Tunnel) -> Result<(), String> {
         let policy = &tunnel.policy;
-        let needs_http = !(policy.basic.is_empty() && policy.bearer.is_empty() && policy.owner_token.is_none());
+        let needs_http =
+            !(policy.basic.is_empty() && policy.bearer.is_empty() && policy.owner_token.is_none());
         Err(if let Some(feature) = tunnel.unsupported() {
             format!("this server does not support {}; upgrade it", printable(feature))
         } else if policy.owner_token.is_some() && self.server.preevy.is_none() {

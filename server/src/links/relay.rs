@@ -85,7 +85,8 @@ async fn converse(
 async fn carry(server: Arc<Server>, asked: Asked) {
     let (_open, connect) = (server.life.streams.raise(), asked.connect);
     let opening = async {
-        let binding = server.routes.direct_by_id(connect.tunnel).filter(|binding| !binding.link.wire.is_silent());
+        let binding =
+            server.routes.direct_by_id(connect.tunnel).filter(|binding| !binding.link.wire.is_silent());
         let lease = binding.ok_or(Refusal::Gone)?.lease(server.settings.common.limits.max_link_streams)?;
         let opened = lease.link.open(Connect { tunnel: lease.tunnel.id, ..connect }).await?;
         Ok(((opened.pipe, lease), opened.accepted))

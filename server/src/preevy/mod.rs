@@ -54,7 +54,12 @@ impl Preevy {
     }
 
     /// Sees each request before it is routed, and may change it, or answer it.
-    pub fn intercept(&self, _server: &Server, _host: &mut String, _head: &mut Parts) -> Option<http::Response<Body>> {
+    pub fn intercept(
+        &self,
+        _server: &Server,
+        _host: &mut String,
+        _head: &mut Parts,
+    ) -> Option<http::Response<Body>> {
         None
     }
 

@@ -43,20 +43,22 @@ mod tests {
     fn candidates() -> impl Strategy<Value = Vec<Candidate<'static>>> {
         let epoch = Instant::now();
         let flag = || prop::bool::weighted(0.25);
-        let one = (0..4usize, [flag(), flag(), flag(), flag(), flag()], 0..3usize).prop_map(move |(agent, flags, load)| {
-            let [doubtful, origin_down, stepping_back, relayed, leaving] = flags;
-            Candidate {
-                agent: ["a", "b", "c", "d"][agent],
-                started: epoch + Duration::from_secs(agent as u64),
-                replaces: agent == 2,
-                doubtful,
-                origin_down,
-                stepping_back,
-                relayed,
-                leaving: leaving && relayed,
-                load,
-            }
-        });
+        let one = (0..4usize, [flag(), flag(), flag(), flag(), flag()], 0..3usize).prop_map(
+            move |(agent, flags, load)| {
+                let [doubtful, origin_down, stepping_back, relayed, leaving] = flags;
+                Candidate {
+                    agent: ["a", "b", "c", "d"][agent],
+                    started: epoch + Duration::from_secs(agent as u64),
+                    replaces: agent == 2,
+                    doubtful,
+                    origin_down,
+                    stepping_back,
+                    relayed,
+                    leaving: leaving && relayed,
+                    load,
+                }
+            },
+        );
         prop::collection::vec(one, 1..7)
     }
 

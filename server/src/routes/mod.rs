@@ -101,7 +101,10 @@ impl Routes {
         // A newcomer often means that an older link has died unnoticed. A peer's view of one agent does not.
         for elder in elders.iter().flat_map(|route| &route.bindings) {
             let same_agent = elder.source.agent == binding.source.agent;
-            if !(elder.link.is_peer() || Arc::ptr_eq(&elder.link, &binding.link) || same_agent && claim == Claim::Relayed) {
+            if !(elder.link.is_peer()
+                || Arc::ptr_eq(&elder.link, &binding.link)
+                || same_agent && claim == Claim::Relayed)
+            {
                 elder.link.doubt();
             }
         }

@@ -46,7 +46,9 @@ impl<'a> Search<'a> {
                 Ok(lease) => return Ok(lease),
                 Err(Setback(failure, deadline)) => (failure, deadline),
             };
-            let Some(deadline) = deadline.filter(|&deadline| Instant::now() < deadline) else { return Err(failure) };
+            let Some(deadline) = deadline.filter(|&deadline| Instant::now() < deadline) else {
+                return Err(failure);
+            };
             if place.is_none() {
                 let most = self.server.settings.common.limits.max_waiting;
                 let counted = self.server.waiting.add(self.key.to_owned(), most.div_ceil(4), most);
@@ -78,7 +80,8 @@ impl<'a> Search<'a> {
 
     fn others(&self, binding: &Binding) -> impl Iterator<Item = Arc<Binding>> {
         let all = self.server.routes.get(self.key).map(|route| route.bindings.clone()).unwrap_or_default();
-        all.into_iter().filter(|other| !Arc::ptr_eq(&other.link, &binding.link) && !other.link.wire.is_silent())
+        all.into_iter()
+            .filter(|other| !Arc::ptr_eq(&other.link, &binding.link) && !other.link.wire.is_silent())
     }
 
     fn look(&mut self, admits: &impl Admits) -> Result<Lease, Setback> {

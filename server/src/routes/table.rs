@@ -77,7 +77,10 @@ impl<B: Bound> Table<B> {
         let bindings: Vec<_> = route.bindings.iter().filter(|binding| binding.id() != id).cloned().collect();
         let passthrough = bindings.last().map_or(route.passthrough, |newest| newest.is_passthrough());
         let gone_at = bindings.is_empty().then_some(now);
-        self.0.insert(key.into(), Arc::new(Route { owner: route.owner.clone(), bindings, gone_at, passthrough }));
+        self.0.insert(
+            key.into(),
+            Arc::new(Route { owner: route.owner.clone(), bindings, gone_at, passthrough }),
+        );
         gone_at.is_some()
     }
 

@@ -19,18 +19,24 @@ impl Certificate {
     /// Reads PEM, and checks that the key belongs to the first certificate.
     pub fn parse(chain: &str, key: &str) -> Result<Self> {
         let chain = parse_certificates(chain)?;
-        let key = PrivateKeyDer::from_pem_slice(tidy_pem(key).as_bytes())
-            .map_err(|_| anyhow!("its --tls-key holds no private key; give one in PEM, without a passphrase"))?;
+        let key = PrivateKeyDer::from_pem_slice(tidy_pem(key).as_bytes()).map_err(|_| {
+            anyhow!("its --tls-key holds no private key; give one in PEM, without a passphrase")
+        })?;
         let leaf = chain.first().context("there is no certificate")?;
-        let (_, leaf) = x509_parser::parse_x509_certificate(leaf).context("the certificate is damaged; copy it again")?;
+        let (_, leaf) =
+            x509_parser::parse_x509_certificate(leaf).context("the certificate is damaged; copy it again")?;
         let alternatives = leaf.subject_alternative_name().ok().flatten();
-        let names = alternatives.iter().flat_map(|names| &names.value.general_names).filter_map(|name| match name {
-            GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
-            _ => None,
-        });
-        let status = CertificateStatus { names: names.collect(), not_after: leaf.validity().not_after.timestamp() };
+        let names =
+            alternatives.iter().flat_map(|names| &names.value.general_names).filter_map(|name| match name {
+                GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+                _ => None,
+            });
+        let status =
+            CertificateStatus { names: names.collect(), not_after: leaf.validity().not_after.timestamp() };
         let key = CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider())
-            .map_err(|error| anyhow!("its --tls-key does not fit it ({error}); give the key that it was issued for"))?;
+            .map_err(|error| {
+                anyhow!("its --tls-key does not fit it ({error}); give the key that it was issued for")
+            })?;
         Ok(Self { key: Arc::new(key), status })
     }
 

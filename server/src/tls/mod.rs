@@ -39,21 +39,30 @@ impl Tls {
     pub fn new(settings: &Settings) -> Result<Self> {
         let common = &settings.common;
         let (chains, keys) = (common.tls_cert.len(), common.tls_key.len());
-        ensure!(chains == keys, "--tls-cert is given {chains} times and --tls-key {keys}; give one key for each");
+        ensure!(
+            chains == keys,
+            "--tls-cert is given {chains} times and --tls-key {keys}; give one key for each"
+        );
         let acme = Acme::new(common)?;
         match (settings.https, chains > 0 || acme.is_some()) {
-            (Some(_), false) => bail!("--https: there is no certificate; add --tls-cert and --tls-key, or --acme"),
-            (None, true) if !settings.handoff => bail!("--https: certificates need a port; add, say, --https :443"),
+            (Some(_), false) => {
+                bail!("--https: there is no certificate; add --tls-cert and --tls-key, or --acme")
+            }
+            (None, true) if !settings.handoff => {
+                bail!("--https: certificates need a port; add, say, --https :443")
+            }
             _ => {}
         }
-        let load = |(chain, key): (&PathBuf, &PathBuf)| Ok(ArcSwap::from_pointee(parse(chain, &read(chain, key)?)?));
+        let load =
+            |(chain, key): (&PathBuf, &PathBuf)| Ok(ArcSwap::from_pointee(parse(chain, &read(chain, key)?)?));
         let files = common.tls_cert.iter().zip(&common.tls_key).map(load).collect::<Result<_>>()?;
         let certificates = Arc::new(Certificates { files, acme });
 
-        let mut config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_cert_resolver(certificates.clone());
+        let mut config =
+            ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_cert_resolver(certificates.clone());
         config.alpn_protocols = [SSH_ALPN, H2_ALPN, b"http/1.1", b"http/1.0"].map(Vec::from).into();
         Ok(Self { acceptor: Arc::new(config).into(), certificates })
     }
@@ -78,14 +87,18 @@ pub async fn keep_current(server: Arc<Server>) {
     let files = common.tls_cert.iter().zip(&common.tls_key).zip(&server.tls.certificates.files);
     let following = files.map(|((chain, key), current)| {
         let paths = (chain.clone(), key.clone());
-        reload::follow("certificate", move || read(&paths.0, &paths.1), move |pem| {
-            let certificate = parse(chain, pem)?;
-            if certificate.key.cert != current.load().key.cert {
-                tracing::info!(names = ?certificate.status.names, "reloaded a certificate");
-                current.store(Arc::new(certificate));
-            }
-            Ok(())
-        })
+        reload::follow(
+            "certificate",
+            move || read(&paths.0, &paths.1),
+            move |pem| {
+                let certificate = parse(chain, pem)?;
+                if certificate.key.cert != current.load().key.cert {
+                    tracing::info!(names = ?certificate.status.names, "reloaded a certificate");
+                    current.store(Arc::new(certificate));
+                }
+                Ok(())
+            },
+        )
     });
     let renewing = async {
         if let Some(acme) = server.tls.acme() {
@@ -101,7 +114,11 @@ impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let host = hello.server_name().unwrap_or_default();
         let find = |matches: fn(&Certificate, &str) -> bool| {
-            self.files.iter().map(|file| file.load()).find(|file| matches(file, host)).map(|file| file.key.clone())
+            self.files
+                .iter()
+                .map(|file| file.load())
+                .find(|file| matches(file, host))
+                .map(|file| file.key.clone())
         };
         find(Certificate::names)
             .or_else(|| find(Certificate::covers))

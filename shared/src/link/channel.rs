@@ -53,7 +53,11 @@ impl ChannelIo {
 }
 
 impl AsyncRead for ChannelIo {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         while self.unread.is_empty() {
             let message = ready!(pin!(self.reader.wait()).poll(cx));
             match message {
@@ -65,7 +69,10 @@ impl AsyncRead for ChannelIo {
                     return Poll::Ready(Err(io::Error::other("the server is not a Tealway server")));
                 }
                 Some(ChannelMsg::Eof | ChannelMsg::Close) | None => {
-                    return Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionReset, "the connection closed")));
+                    return Poll::Ready(Err(io::Error::new(
+                        io::ErrorKind::ConnectionReset,
+                        "the connection closed",
+                    )));
                 }
                 Some(_) => {}
             }

@@ -36,7 +36,12 @@ pub struct Sender {
     max_backlog: usize,
 }
 
-pub fn open(channel: Channel<impl End>, wire: &Arc<Wire>, max_message: usize, max_backlog: usize) -> (Sender, Receiver) {
+pub fn open(
+    channel: Channel<impl End>,
+    wire: &Arc<Wire>,
+    max_message: usize,
+    max_backlog: usize,
+) -> (Sender, Receiver) {
     let io = ChannelIo::new(channel, wire, false);
     let sender = Sender { outbox: io.outbox.clone(), wire: wire.clone(), max_backlog };
     let codec = AnyDelimiterCodec::new_with_max_length(b"\n".to_vec(), Vec::new(), max_message);

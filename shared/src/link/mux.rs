@@ -49,12 +49,15 @@ impl Opener {
     /// Starts HTTP/2. When it ends, so does the link.
     pub async fn start(channel: Channel<impl End>, wire: &Arc<Wire>, buffers: Arc<Buffers>) -> Result<Self> {
         let mut builder = h2::client::Builder::new();
-        let (requests, mut connection) = tuned!(builder).enable_push(false).handshake(io(channel, wire, &buffers)).await?;
+        let (requests, mut connection) =
+            tuned!(builder).enable_push(false).handshake(io(channel, wire, &buffers)).await?;
         let (wire, mut governor) = (wire.clone(), Governor::new(buffers.clone()));
         tokio::spawn(async move {
             let driving = std::future::poll_fn(|cx| {
                 let advice = governor.advise(|| wire.least_rtt());
-                if let Some(window) = advice.filter(|&window| connection.set_initial_window_size(window).is_ok()) {
+                if let Some(window) =
+                    advice.filter(|&window| connection.set_initial_window_size(window).is_ok())
+                {
                     governor.current = window;
                 }
                 Pin::new(&mut connection).poll(cx)
@@ -98,13 +101,17 @@ impl Asked {
     }
 
     /// Answers with the outcome of `dial`, which is dropped if the other end gives up first.
-    pub async fn answer<T>(mut self, dial: impl Future<Output = Result<(T, Accepted), Refusal>>) -> Option<(Stream, T)> {
+    pub async fn answer<T>(
+        mut self,
+        dial: impl Future<Output = Result<(T, Accepted), Refusal>>,
+    ) -> Option<(Stream, T)> {
         let outcome = tokio::select! {
             biased;
             _ = std::future::poll_fn(|cx| self.respond.poll_reset(cx)) => return None,
             outcome = dial => outcome,
         };
-        let response = to_response(outcome.as_ref().map(|(_, accepted)| *accepted).map_err(|refusal| *refusal));
+        let response =
+            to_response(outcome.as_ref().map(|(_, accepted)| *accepted).map_err(|refusal| *refusal));
         let send = self.respond.send_response(response, outcome.is_err()).ok()?;
         let (origin, _) = outcome.ok()?;
         Some((Stream::answered(send, self.receive, self.buffers), origin))
@@ -120,12 +127,14 @@ pub async fn answer_streams(
 ) -> Result<()> {
     let _closes = wire.closed().clone().drop_guard();
     let mut builder = h2::server::Builder::new();
-    let mut connection = tuned!(builder).max_concurrent_streams(MAX_STREAMS).handshake(io(channel, &wire, &buffers)).await?;
+    let mut connection =
+        tuned!(builder).max_concurrent_streams(MAX_STREAMS).handshake(io(channel, &wire, &buffers)).await?;
     let mut governor = Governor::new(buffers.clone());
     loop {
         let next = std::future::poll_fn(|cx| {
             let advice = governor.advise(|| wire.least_rtt());
-            if let Some(window) = advice.filter(|&window| connection.set_initial_window_size(window).is_ok()) {
+            if let Some(window) = advice.filter(|&window| connection.set_initial_window_size(window).is_ok())
+            {
                 governor.current = window;
             }
             connection.poll_accept(cx)

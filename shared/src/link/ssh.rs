@@ -29,10 +29,19 @@ pub const MAX_REKEY_BYTES: usize = 1 << 30;
 
 /// AES-GCM first where the processor does it, since it then costs about half of ChaCha20.
 pub fn preferred() -> Preferred {
-    let mut ciphers =
-        vec![cipher::AES_128_GCM, cipher::AES_256_GCM, cipher::AES_256_CTR, cipher::AES_192_CTR, cipher::AES_128_CTR];
+    let mut ciphers = vec![
+        cipher::AES_128_GCM,
+        cipher::AES_256_GCM,
+        cipher::AES_256_CTR,
+        cipher::AES_192_CTR,
+        cipher::AES_128_CTR,
+    ];
     ciphers.insert(if has_aes() { 2 } else { 0 }, cipher::CHACHA20_POLY1305);
-    Preferred { cipher: ciphers.into(), compression: Cow::Borrowed(&[compression::NONE]), ..Preferred::default() }
+    Preferred {
+        cipher: ciphers.into(),
+        compression: Cow::Borrowed(&[compression::NONE]),
+        ..Preferred::default()
+    }
 }
 
 fn has_aes() -> bool {
@@ -92,7 +101,12 @@ impl Session {
     }
 
     /// Returns whether the server accepted the key.
-    pub async fn log_in(&mut self, user: &str, key: Arc<PrivateKey>, certificate: Option<Certificate>) -> Result<bool> {
+    pub async fn log_in(
+        &mut self,
+        user: &str,
+        key: Arc<PrivateKey>,
+        certificate: Option<Certificate>,
+    ) -> Result<bool> {
         let hash = key.algorithm().is_rsa().then_some(HashAlg::Sha256);
         let key = PrivateKeyWithHashAlg::new(key, hash);
         let outcome = match certificate {
@@ -128,8 +142,12 @@ impl Session {
                 Message::Welcome(welcome) if protocol::shares_a_version(&welcome.versions) => {
                     return Ok(Dialled { session: self, welcome, sender, receiver, data });
                 }
-                Message::Welcome(_) => bail!("the server speaks no protocol version of this release; upgrade it"),
-                Message::Refused { reason, leaving } => bail!(Refused { reason: printable(&reason), leaving }),
+                Message::Welcome(_) => {
+                    bail!("the server speaks no protocol version of this release; upgrade it")
+                }
+                Message::Refused { reason, leaving } => {
+                    bail!(Refused { reason: printable(&reason), leaving })
+                }
                 _ => {}
             }
         }

@@ -60,7 +60,8 @@ impl Connect {
             request = request.header(H2, "1");
         }
         if let Some((visitor, destination)) = self.addresses {
-            request = request.header(VISITOR, visitor.to_string()).header(DESTINATION, destination.to_string());
+            request =
+                request.header(VISITOR, visitor.to_string()).header(DESTINATION, destination.to_string());
         }
         request.body(()).ok()
     }
@@ -141,7 +142,9 @@ impl Stream {
     fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(&mut RecvStream, Accepted)>> {
         if let Receive::Awaited(answer) = &mut self.receive {
             let answer = match ready!(Pin::new(answer).poll(cx)) {
-                Ok(response) => from_response(&response).map(|accepted| (response.into_body(), accepted)).map_err(Some),
+                Ok(response) => {
+                    from_response(&response).map(|accepted| (response.into_body(), accepted)).map_err(Some)
+                }
                 Err(error) => Err((error.reason() == Some(Reason::REFUSED_STREAM)).then_some(Refusal::Busy)),
             };
             self.receive = match answer {
@@ -216,7 +219,11 @@ impl Pipe for Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         self.unread = ready!(self.poll_recv(cx))?.unwrap_or_default();
         drain_into(&mut self.unread, buffer);
         Poll::Ready(Ok(()))
@@ -230,7 +237,9 @@ impl AsyncWrite for Stream {
         if data.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let Ok(count) = ready!(self.poll_capacity(cx, data.len())) else { return Poll::Ready(Ok(data.len())) };
+        let Ok(count) = ready!(self.poll_capacity(cx, data.len())) else {
+            return Poll::Ready(Ok(data.len()));
+        };
         let _ = self.send.send_data(Bytes::copy_from_slice(&data[..count]), false);
         Poll::Ready(Ok(count))
     }

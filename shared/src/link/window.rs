@@ -114,7 +114,13 @@ pub(super) struct Governor {
 
 impl Governor {
     pub fn new(buffers: Arc<Buffers>) -> Self {
-        Self { buffers, current: INITIAL, for_path: INITIAL as usize, looked_at: 0, sample: (Instant::now(), 0) }
+        Self {
+            buffers,
+            current: INITIAL,
+            for_path: INITIAL as usize,
+            looked_at: 0,
+            sample: (Instant::now(), 0),
+        }
     }
 
     /// A new window, if it is time for one.
@@ -156,7 +162,9 @@ mod tests {
     const RTT: Duration = Duration::from_millis(50);
 
     fn settled(bytes_per_second: usize) -> usize {
-        (0..40).fold(INITIAL as usize, |window, _| for_path((window / 2).min(bytes_per_second / 20), RTT, RTT, window))
+        (0..40).fold(INITIAL as usize, |window, _| {
+            for_path((window / 2).min(bytes_per_second / 20), RTT, RTT, window)
+        })
     }
 
     #[test]

@@ -57,9 +57,16 @@ pub struct Socket {
 
 impl Wire {
     pub fn over(pipe: BoxPipe) -> (Arc<Self>, Socket) {
-        let pulse =
-            Pulse { heard: Instant::now(), asked: None, timing: None, unanswered: 0, rtt: None, least_rtt: None };
-        let wire = Arc::new(Self { outbox: Outbox::default(), closed: Default::default(), pulse: pulse.into() });
+        let pulse = Pulse {
+            heard: Instant::now(),
+            asked: None,
+            timing: None,
+            unanswered: 0,
+            rtt: None,
+            least_rtt: None,
+        };
+        let wire =
+            Arc::new(Self { outbox: Outbox::default(), closed: Default::default(), pulse: pulse.into() });
         let (reader, writer) = tokio::io::split(pipe);
         tokio::spawn(wire.clone().send(writer));
         let closed = Box::pin(wire.closed.clone().cancelled_owned());
@@ -112,7 +119,9 @@ impl Wire {
 
     pub fn is_silent(&self) -> bool {
         let pulse = self.pulse.lock();
-        pulse.asked.is_some_and(|asked| asked.elapsed() > SILENT_AFTER + 4 * pulse.least_rtt.unwrap_or_default())
+        pulse
+            .asked
+            .is_some_and(|asked| asked.elapsed() > SILENT_AFTER + 4 * pulse.least_rtt.unwrap_or_default())
     }
 
     pub fn rtt(&self) -> Option<Duration> {
@@ -167,7 +176,11 @@ impl Wire {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
             if self.closed.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));

@@ -22,7 +22,8 @@ pub(super) async fn when_due(client: &Client) -> &'static str {
     let _counted = server.stock_links.raise();
     server.life.leaving.run_until_cancelled(channels.worn.cancelled()).await;
     let links = u32::try_from(server.stock_links.get()).unwrap_or(u32::MAX);
-    tokio::time::sleep(SPREAD_PER_LINK.saturating_mul(links).min(LONGEST_SPREAD).mul_f64(fastrand::f64())).await;
+    tokio::time::sleep(SPREAD_PER_LINK.saturating_mul(links).min(LONGEST_SPREAD).mul_f64(fastrand::f64()))
+        .await;
 
     // This ends pooling here and on peers, so that every stream which remains is in use.
     if let Some(desk) = &mut *client.desk.lock() {

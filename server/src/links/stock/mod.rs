@@ -28,7 +28,8 @@ const DEFAULT_NAME: &str = "app";
 const STARTING: Duration = Duration::from_secs(3);
 /// Where the ports begin that `-R 0:…` is told. They only tell forwards apart; nothing listens.
 const NOMINAL_PORTS: u32 = 60_000;
-const USAGE: &str = "This is a Tealway tunnel server, with no shell. Publish a port with: ssh -R web:80:localhost:3000 …";
+const USAGE: &str =
+    "This is a Tealway tunnel server, with no shell. Publish a port with: ssh -R web:80:localhost:3000 …";
 
 type Handled<T = ()> = Result<T, russh::Error>;
 
@@ -59,7 +60,12 @@ struct Desk {
 }
 
 impl Client {
-    pub(super) fn start(login: &Login, credential: Credential, user: &str, handle: Handle) -> Result<Arc<Self>, String> {
+    pub(super) fn start(
+        login: &Login,
+        credential: Credential,
+        user: &str,
+        handle: Handle,
+    ) -> Result<Arc<Self>, String> {
         let server = &login.server;
         let admission = Admission::new(server, credential)?;
         let channels = Arc::new(Channels::new(server.clone(), handle));
@@ -67,8 +73,16 @@ impl Client {
         let link = Link::new(login.wire.clone(), &label, Transport::Stock(channels.clone()));
         let started = Instant::now();
         let publisher = Publisher::new(server.clone(), link.clone(), admission, new_instance(), started);
-        let desk = Desk { publisher, names: BTreeMap::new(), next_id: 1, terminals: HashSet::new(), screen: None };
-        let client = Self { server: server.clone(), link, channels, user: user.into(), started, desk: Some(desk).into() };
+        let desk =
+            Desk { publisher, names: BTreeMap::new(), next_id: 1, terminals: HashSet::new(), screen: None };
+        let client = Self {
+            server: server.clone(),
+            link,
+            channels,
+            user: user.into(),
+            started,
+            desk: Some(desk).into(),
+        };
         let client = Arc::new(client);
         login.settled.cancel();
         tokio::spawn(client.clone().run());
@@ -98,18 +112,22 @@ impl Client {
         let (Some(preevy), Some(desk)) = (&self.server.preevy, &mut *self.desk.lock()) else { return false };
         let tunnel = preevy.forward(path, desk.publisher.credential().key(), &self.user);
         let outcome = tunnel.and_then(|tunnel| self.add(desk, Forward::Socket(path.into()), tunnel));
-        outcome.inspect_err(|reason| tracing::info!(client = self.link.label, reason, "refused a forward")).is_ok()
+        outcome
+            .inspect_err(|reason| tracing::info!(client = self.link.label, reason, "refused a forward"))
+            .is_ok()
     }
 
     pub(super) fn cancel(&self, forward: &Forward, session: &mut Session) -> Handled<bool> {
-        let (Some(desk), Some(id)) = (&mut *self.desk.lock(), self.channels.remove(forward)) else { return Ok(false) };
+        let (Some(desk), Some(id)) = (&mut *self.desk.lock(), self.channels.remove(forward)) else {
+            return Ok(false);
+        };
         desk.publisher.withdraw(id);
         let name = desk.names.remove(&id).unwrap_or_default();
         desk.say(&format!("{name} is no longer published"), session).map(|()| true)
     }
 
     pub(super) fn note_terminal(&self, id: ChannelId, session: &mut Session) -> Handled {
-        self.desk.lock().iter_mut().for_each(|desk| drop(desk.terminals.insert(id)));
+        self.desk.lock().iter_mut().for_each(|desk| _ = desk.terminals.insert(id));
         session.channel_success(id)
     }
 
@@ -123,7 +141,9 @@ impl Client {
     /// Stands in for a shell: it lists the URLs, and stays open.
     pub(super) fn show(&self, id: ChannelId, session: &mut Session) -> Handled {
         let desk = &mut *self.desk.lock();
-        let Some(desk) = desk.as_mut().filter(|_| self.server.preevy.is_none() || self.channels.has_port_forward()) else {
+        let Some(desk) =
+            desk.as_mut().filter(|_| self.server.preevy.is_none() || self.channels.has_port_forward())
+        else {
             return session.channel_failure(id);
         };
         session.channel_success(id)?;
@@ -132,14 +152,18 @@ impl Client {
             session.extended_data(id, 1, desk.ended(USAGE))?;
             return end_session(id, 1, session);
         }
-        let urls = desk.names.iter().filter_map(|(&id, name)| Some(format!("{name} {}", desk.publisher.url_of(id)?)));
+        let urls = desk
+            .names
+            .iter()
+            .filter_map(|(&id, name)| Some(format!("{name} {}", desk.publisher.url_of(id)?)));
         urls.into_iter().try_for_each(|line| desk.say(&line, session))
     }
 
     pub(super) fn exec(&self, id: ChannelId, command: &[u8], session: &mut Session) -> Handled {
         let output = self.desk.lock().as_ref().zip(self.server.preevy.as_ref()).and_then(|(desk, preevy)| {
             let sockets = self.channels.sockets().into_iter();
-            let forwards: Vec<_> = sockets.filter_map(|(id, path)| Some((path, desk.publisher.url_of(id)?.into()))).collect();
+            let forwards: Vec<_> =
+                sockets.filter_map(|(id, path)| Some((path, desk.publisher.url_of(id)?.into()))).collect();
             preevy.exec(str::from_utf8(command).ok()?, desk.publisher.credential().key(), &forwards)
         });
         self.channels.note_closing_first();
@@ -171,8 +195,13 @@ impl Client {
         }
         // Two forwards with one URL would be taken for replicas, and share its visitors.
         let outcome = desk.publisher.offer(Tunnel { id, ..tunnel }.with_requirements()).and_then(|url| {
-            let twice = self.link.bindings().iter().any(|other| other.tunnel.id != id && other.names.url == url);
-            if twice { Err(format!("this connection already publishes {url}; give each forward a name")) } else { Ok(url) }
+            let twice =
+                self.link.bindings().iter().any(|other| other.tunnel.id != id && other.names.url == url);
+            if twice {
+                Err(format!("this connection already publishes {url}; give each forward a name"))
+            } else {
+                Ok(url)
+            }
         });
         if outcome.is_ok() {
             desk.names.insert(id, name);
@@ -197,9 +226,14 @@ impl Client {
         let farewell = async {
             if self.channels.dismissed.is_cancelled() {
                 // Its pooled streams are closing, after which ssh leaves by itself, with status 0.
-                let _ = tokio::time::timeout(Duration::from_secs(1), self.link.wire.closed().cancelled()).await;
+                let _ =
+                    tokio::time::timeout(Duration::from_secs(1), self.link.wire.closed().cancelled()).await;
             }
-            let _ = self.channels.handle.disconnect(Disconnect::ByApplication, reason.into(), String::new()).await;
+            let _ = self
+                .channels
+                .handle
+                .disconnect(Disconnect::ByApplication, reason.into(), String::new())
+                .await;
             self.link.wire.closed().cancelled().await;
         };
         let _ = tokio::time::timeout(Duration::from_secs(2), farewell).await;
@@ -219,7 +253,8 @@ impl Client {
                 break;
             }
             for (screen, line) in news {
-                let _ = tokio::time::timeout(Duration::from_secs(1), self.channels.handle.data(screen, line)).await;
+                let _ = tokio::time::timeout(Duration::from_secs(1), self.channels.handle.data(screen, line))
+                    .await;
             }
         }
         "the key was removed from authorized_keys, or given another id"
@@ -242,7 +277,8 @@ impl Desk {
 /// `-R [NAME:]PORT:…` is HTTP for ports 80, 443 and 0, and TCP otherwise. A name with dots is a domain.
 fn tunnel_for(address: &str, port: u32) -> Result<Tunnel, String> {
     let address = address.to_ascii_lowercase();
-    let unnamed = matches!(address.as_str(), "" | "*" | "localhost") || address.parse::<std::net::IpAddr>().is_ok();
+    let unnamed =
+        matches!(address.as_str(), "" | "*" | "localhost") || address.parse::<std::net::IpAddr>().is_ok();
     let name = address.split('.').next().filter(|_| !unnamed);
     let mut tunnel = Tunnel { name: name.unwrap_or(DEFAULT_NAME).into(), ..Tunnel::default() };
     tunnel.name.parse::<tealway_shared::names::TunnelName>()?;
@@ -257,7 +293,9 @@ fn tunnel_for(address: &str, port: u32) -> Result<Tunnel, String> {
 fn line_for(name: &str, outcome: &Outcome) -> String {
     match outcome {
         Ok(url) => format!("{name} {url}"),
-        Err(reason) if reason.starts_with("port ") => format!("cannot publish {name}: {reason}, or use port 80 for HTTP"),
+        Err(reason) if reason.starts_with("port ") => {
+            format!("cannot publish {name}: {reason}, or use port 80 for HTTP")
+        }
         Err(reason) => format!("cannot publish {name}: {reason}"),
     }
 }

@@ -83,15 +83,19 @@ impl Meter {
 
 impl Account {
     fn new((memory, disk): (usize, usize)) -> Arc<Self> {
-        Arc::new(Self { memory: Meter { used: 0.into(), limit: memory }, disk: Meter { used: 0.into(), limit: disk } })
+        Arc::new(Self {
+            memory: Meter { used: 0.into(), limit: memory },
+            disk: Meter { used: 0.into(), limit: disk },
+        })
     }
 }
 
 impl Spools {
     pub fn new(limits: &Limits) -> Result<Self> {
         if let Some(folder) = &limits.spool_dir {
-            tempfile::tempfile_in(folder)
-                .map_err(|error| anyhow!("--spool-dir: {}: {error}; name a writable folder", folder.display()))?;
+            tempfile::tempfile_in(folder).map_err(|error| {
+                anyhow!("--spool-dir: {}: {error}; name a writable folder", folder.display())
+            })?;
         }
         Ok(Self {
             folder: limits.spool_dir.clone().unwrap_or_else(std::env::temp_dir),
@@ -126,7 +130,9 @@ impl Spools {
         let mut resets = 0;
         while !spool.abandoned.is_cancelled() && !spool.try_queue(data) {
             let short = spool.accounts.iter().find(|account| !account.disk.has_room(data.len()));
-            let cause = match short.map_or_else(|| self.write(spool, data), |_| Err(io::Error::other("the budget is used up"))) {
+            let cause = match short
+                .map_or_else(|| self.write(spool, data), |_| Err(io::Error::other("the budget is used up")))
+            {
                 Ok(()) => break,
                 Err(cause) => cause,
             };
@@ -155,7 +161,11 @@ impl Spools {
         }
         let file_size = LEAST_FILE.max(spool.disk.load(Relaxed) / 8);
         if contents.files.back().is_none_or(|last| last.written >= file_size) {
-            contents.files.push_back(Segment { file: tempfile::tempfile_in(&self.folder)?, written: 0, read: 0 });
+            contents.files.push_back(Segment {
+                file: tempfile::tempfile_in(&self.folder)?,
+                written: 0,
+                read: 0,
+            });
             self.on_disk.lock().insert(spool.number, Arc::downgrade(spool));
         }
         if let Some(last) = contents.files.back_mut() {
@@ -163,14 +173,15 @@ impl Spools {
             last.written += data.len();
         }
         spool.disk.fetch_add(data.len(), Relaxed);
-        spool.accounts.iter().for_each(|account| drop(account.disk.used.fetch_add(data.len(), Relaxed)));
+        spool.accounts.iter().for_each(|account| _ = account.disk.used.fetch_add(data.len(), Relaxed));
         contents.reader.take().into_iter().for_each(Waker::wake);
         Ok(())
     }
 
     fn fullest(&self, account: &Arc<Account>) -> Option<Arc<Spool>> {
         let spools: Vec<_> = self.on_disk.lock().values().filter_map(Weak::upgrade).collect();
-        let charged = spools.into_iter().filter(|spool| spool.accounts.iter().any(|own| Arc::ptr_eq(own, account)));
+        let charged =
+            spools.into_iter().filter(|spool| spool.accounts.iter().any(|own| Arc::ptr_eq(own, account)));
         charged.filter(|spool| spool.disk.load(Relaxed) > 0).max_by_key(|spool| spool.disk.load(Relaxed))
     }
 }
@@ -219,7 +230,8 @@ impl Spool {
         let mut contents = self.contents.lock();
         // One packet always fits, so that a visitor who keeps up never depends on the disk.
         let has_room = contents.queued == 0
-            || contents.queued < QUEUE && self.accounts.iter().all(|account| account.memory.has_room(data.len()));
+            || contents.queued < QUEUE
+                && self.accounts.iter().all(|account| account.memory.has_room(data.len()));
         if contents.end.is_some() || data.is_empty() {
             return true;
         }
@@ -228,7 +240,7 @@ impl Spool {
         }
         contents.queued += data.len();
         contents.queue.push_back(data.clone());
-        self.accounts.iter().for_each(|account| drop(account.memory.used.fetch_add(data.len(), Relaxed)));
+        self.accounts.iter().for_each(|account| _ = account.memory.used.fetch_add(data.len(), Relaxed));
         contents.reader.take().into_iter().for_each(Waker::wake);
         true
     }

@@ -85,14 +85,19 @@ impl Channels {
         let (channels, (answer, answered)) = (self.clone(), oneshot::channel());
         // In a task of its own, so that a channel which opens after its visitor has left is still closed.
         tokio::spawn(async move {
-            let (ip, port) = connect.addresses.map_or(("127.0.0.1".into(), 1), |(v, _)| (v.ip().to_string(), v.port()));
+            let (ip, port) =
+                connect.addresses.map_or(("127.0.0.1".into(), 1), |(v, _)| (v.ip().to_string(), v.port()));
             let opened = match forward {
-                Forward::Port(name, at) => channels.handle.channel_open_forwarded_tcpip(name, at, ip, port.into()).await,
+                Forward::Port(name, at) => {
+                    channels.handle.channel_open_forwarded_tcpip(name, at, ip, port.into()).await
+                }
                 Forward::Socket(path) => channels.handle.channel_open_forwarded_streamlocal(path).await,
             };
             match opened {
                 Ok(channel) => channels.pump(&link, channel, answer).await,
-                Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::ConnectFailed)) => drop(answer.send(Err(Refusal::Origin))),
+                Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::ConnectFailed)) => {
+                    drop(answer.send(Err(Refusal::Origin)))
+                }
                 Err(_) => drop(answer.send(Err(Refusal::Gone))),
             }
         });
@@ -123,7 +128,9 @@ impl Channels {
     }
 
     pub(super) fn sockets(&self) -> Vec<(u64, String)> {
-        let socket = |(&id, forward): (_, &Forward)| if let Forward::Socket(path) = forward { Some((id, path.clone())) } else { None };
+        let socket = |(&id, forward): (_, &Forward)| {
+            if let Forward::Socket(path) = forward { Some((id, path.clone())) } else { None }
+        };
         self.forwards.lock().iter().filter_map(socket).collect()
     }
 
@@ -144,14 +151,26 @@ impl Channels {
         }
     }
 
-    async fn pump(self: &Arc<Self>, link: &Link, channel: Channel<Msg>, answer: oneshot::Sender<Result<Stream, Refusal>>) {
+    async fn pump(
+        self: &Arc<Self>,
+        link: &Link,
+        channel: Channel<Msg>,
+        answer: oneshot::Sender<Result<Stream, Refusal>>,
+    ) {
         let (mut reader, writer) = channel.split();
         let (spool, aborted) = (self.server.spools.spool(&self.account), CancellationToken::new());
         let (outgoing, mut to_send) = mpsc::channel::<Bytes>(1);
         let number = self.next_stream.fetch_add(1, Relaxed);
         self.streams.lock().insert(number, Instant::now());
         let (outgoing, unread) = (PollSender::new(outgoing), Bytes::new());
-        let stream = Stream { number, channels: self.clone(), spool: spool.clone(), unread, outgoing, aborted: aborted.clone() };
+        let stream = Stream {
+            number,
+            channels: self.clone(),
+            spool: spool.clone(),
+            unread,
+            outgoing,
+            aborted: aborted.clone(),
+        };
         drop(answer.send(Ok(stream)));
 
         // Each returns whether the client has closed the channel.
@@ -187,7 +206,8 @@ impl Channels {
             aborted.run_until_cancelled(queued).await;
             let _ = writer.eof().await;
             spool.abandoned.cancelled().await;
-            tokio::time::sleep(if aborted.is_cancelled() { CLOSE_AFTER_ABANDONING } else { CLOSE_AFTER_END }).await;
+            tokio::time::sleep(if aborted.is_cancelled() { CLOSE_AFTER_ABANDONING } else { CLOSE_AFTER_END })
+                .await;
             false
         };
         let closed = tokio::select! { closed = receiving => closed, closed = sending => closed };
@@ -221,17 +241,26 @@ impl Pipe for Stream {
     }
 
     fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
-        if self.unread.is_empty() { self.spool.poll_take(cx) } else { Poll::Ready(Ok(Some(std::mem::take(&mut self.unread)))) }
+        if self.unread.is_empty() {
+            self.spool.poll_take(cx)
+        } else {
+            Poll::Ready(Ok(Some(std::mem::take(&mut self.unread))))
+        }
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>, data: &mut Bytes) -> Poll<io::Result<()>> {
-        let sent = ready!(self.outgoing.poll_reserve(cx)).and_then(|()| self.outgoing.send_item(std::mem::take(data)));
+        let sent = ready!(self.outgoing.poll_reserve(cx))
+            .and_then(|()| self.outgoing.send_item(std::mem::take(data)));
         Poll::Ready(sent.map_err(|_| io::ErrorKind::BrokenPipe.into()))
     }
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         self.unread = ready!(self.poll_recv(cx))?.unwrap_or_default();
         drain_into(&mut self.unread, buffer);
         Poll::Ready(Ok(()))
