@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Planner, Policy, Step};
-use crate::backend::Revision;
+use crate::backend::{Revision, Selector};
 use crate::gate::plural;
 use crate::record::{Kind, Operation, Phase, Record};
 use crate::request::{Options, Reply};
@@ -48,6 +48,9 @@ impl Planner<'_> {
         if let Some(busy) = self.record.operation.as_ref().filter(|operation| operation.phase.moved_traffic())
         {
             return Err(format!("traffic is already moving to {}; wait until that ends", busy.to));
+        }
+        if let Selector::Overlap { to } = &view.world.selector {
+            return Err(format!("traffic is already moving to {to}; wait until that ends"));
         }
         let active = view.active().ok_or("no colour is selected yet; try again in a moment")?;
         // Its flip may have been made, and not yet noted.

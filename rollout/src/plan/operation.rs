@@ -82,7 +82,11 @@ impl Planner<'_> {
         let overlapping = matches!(self.view.world.selector, Selector::Overlap { .. });
         let (from, to) = (&operation.from, &operation.to);
         match operation.phase {
-            Phase::Roll | Phase::Start | Phase::Gate if overlapping => Some(Next::Enter(Phase::Overlap)),
+            Phase::Gate if overlapping && active == from => Some(Next::Enter(Phase::Overlap)),
+            Phase::Roll | Phase::Start | Phase::Gate if overlapping => {
+                self.end_stray_overlap(active);
+                Some(Next::Wait("both colours were selected by hand".into()))
+            }
             Phase::Roll | Phase::Start | Phase::Gate if active == to => {
                 if operation.revision.as_ref().is_none_or(|revision| self.view.runs(to, revision)) {
                     return Some(Next::Enter(Phase::Verify));

@@ -240,6 +240,16 @@ fn an_overlap_lasts_its_time_unless_the_new_colour_dies() {
 }
 
 #[test]
+fn a_template_that_changes_just_as_an_overlap_begins_waits_for_it() {
+    let mut sim = Sim::running(1);
+    sim.ask(SWITCH, Options { overlap_ms: Some(3000), ..plain() }).unwrap();
+    sim.run(1);
+    sim.view.world.template = Some(revision("v2"));
+    sim.run(40);
+    assert_eq!((sim.state().as_str(), sim.count("Finished")), ("blue:v2 green:v1 -> blue", 2));
+}
+
+#[test]
 fn a_reconciler_killed_at_any_turn_carries_on() {
     for turn in 0..15 {
         let mut sim = Sim::running(2);

@@ -15,6 +15,7 @@ enum Happening {
     Template(&'static str),
     SetImage(&'static str),
     Flip(&'static str),
+    Overlap(&'static str),
     Clear,
     Freeze(&'static str),
     Thaw(&'static str),
@@ -46,6 +47,7 @@ fn happening() -> impl Strategy<Value = Happening> {
         2 => version().prop_map(Happening::Template),
         1 => version().prop_map(Happening::SetImage),
         1 => colour().prop_map(Happening::Flip),
+        1 => colour().prop_map(Happening::Overlap),
         1 => Just(Happening::Clear),
         1 => colour().prop_map(Happening::Freeze),
         2 => colour().prop_map(Happening::Thaw),
@@ -65,6 +67,7 @@ fn apply(sim: &mut Sim, happening: Happening) {
             sim.set_revision(standby, revision(id));
         }
         Happening::Flip(colour) => sim.select(Selector::Colour(colour.into())),
+        Happening::Overlap(colour) => sim.select(Selector::Overlap { to: colour.into() }),
         Happening::Clear => sim.select(Selector::Cleared),
         Happening::Freeze(colour) => sim.freeze(colour),
         Happening::Thaw(colour) => sim.set_health(colour, &Health::Up),
@@ -99,7 +102,7 @@ proptest! {
         sim.view.world.template = Some(revision("last"));
         sim.run(120);
         let active = sim.view.active().unwrap();
-        prop_assert!(sim.view.runs(active, &revision("last")), "{}: {:#?}", sim.state(), sim.events);
+        prop_assert!(sim.view.runs(active, &revision("last")), "{}: {}", sim.state(), sim.waiting);
         prop_assert_eq!((sim.view.unready(active), &sim.record.operation, sim.retired()), (None, &None, vec![]));
         prop_assert_eq!(sim.count("Started"), sim.count("Finished") + sim.count("Failed"));
     }
