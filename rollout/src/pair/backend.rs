@@ -21,6 +21,8 @@ use crate::view::{Contact, Health};
 
 /// A frozen server gets this long to thaw with its streams, and is then replaced.
 const KILL_AFTER: Duration = Duration::from_secs(60);
+/// A slow disk finishes the write in its own time, so that it cannot hold up a failover.
+const DISK_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Processes(pub Arc<Supervisor>);
 
@@ -31,7 +33,8 @@ impl Backend for Processes {
 
     async fn save(&self, record: &Record) -> Result<()> {
         self.0.fleet.lock().stored.record = record.clone();
-        self.0.persist().await
+        let Ok(written) = tokio::time::timeout(DISK_WAIT, self.0.persist_soon()).await else { return Ok(()) };
+        written?
     }
 
     async fn observe(&self) -> Result<World> {

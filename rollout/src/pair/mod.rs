@@ -30,6 +30,7 @@ use tealway_shared::settings::Secret;
 use tealway_shared::signals::{INTERRUPT_GRACE, Signals, Stop};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use self::backend::Processes;
@@ -127,6 +128,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         never = reconciler.run() => match never {},
     };
     supervisor.fleet.lock().children.iter().for_each(|child| child.signal(Signal::KILL));
+    let _last_write_is_done = supervisor.disk.lock().await;
     let _ = std::fs::remove_file(supervisor.store.folder.join(ADDRESS_FILE));
     outcome
 }
@@ -152,10 +154,7 @@ impl Supervisor {
             };
             // A newly installed binary is recorded only once it has served.
             if booted && !std::mem::replace(&mut saved, true) {
-                let supervisor = self.clone();
-                tokio::spawn(
-                    async move { supervisor.persist().await.inspect_err(|e| tracing::warn!("{e:#}")) },
-                );
+                self.persist_soon();
             }
             tokio::select! {
                 () = sleep(pause) => {}
@@ -183,6 +182,13 @@ impl Supervisor {
             () = drain => {}
             _ = signals.next() => {}
         }
+    }
+
+    fn persist_soon(self: &Arc<Self>) -> JoinHandle<Result<()>> {
+        let supervisor = self.clone();
+        tokio::spawn(
+            async move { supervisor.persist().await.inspect_err(|error| tracing::warn!("{error:#}")) },
+        )
     }
 
     /// Writes the state file, and removes the binaries that nothing refers to any more.
