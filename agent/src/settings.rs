@@ -59,3 +59,9 @@ pub struct Settings {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
     pub rekey_after: usize,
 }
+
+impl Settings {
+    pub fn state_dir(&self) -> anyhow::Result<PathBuf> {
+        self.state_dir.clone().map_or_else(tealway_shared::settings::default_state_dir, Ok)
+    }
+}

@@ -1,0 +1,123 @@
+//! The steps from a target to a link. They are public one by one, so that `tealway doctor` takes the same.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tealway_shared::address::ServerName;
+use tealway_shared::discovery::{Discovery, Resolver};
+use tealway_shared::greeting::{Greeting, SSH_ALPN, alpn_for};
+use tealway_shared::link::ssh::{Dialled, Session};
+use tealway_shared::net;
+use tealway_shared::pipe::BoxPipe;
+use tealway_shared::protocol::Hello;
+use tokio::net::TcpStream;
+
+use crate::identity::Identity;
+use crate::pins::Pins;
+use crate::plan::{Source, Target};
+use crate::proxy::Proxy;
+use crate::settings::Settings;
+use crate::tls::Tls;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// For each later step. A server that 10,000 agents dial at once is slow, not dead.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// Any name but a peer's will do.
+const USER: &str = "tealway-agent";
+
+pub struct Dialler {
+    pub resolver: Resolver,
+    pub identity: Identity,
+    pub pins: Pins,
+    proxies: BTreeMap<ServerName, Proxy>,
+    tls: Option<Tls>,
+    rekey_after: usize,
+}
+
+impl Dialler {
+    /// With `create_key`, a key file that does not exist is made.
+    pub fn new(settings: &Settings, create_key: bool) -> Result<Self> {
+        let mut proxies = BTreeMap::new();
+        for server in &settings.server {
+            proxies.extend(
+                Proxy::for_server(server, settings.proxy.as_ref())?.map(|proxy| (server.clone(), proxy)),
+            );
+        }
+        let needs_tls = settings.server.iter().any(|server| server.tls);
+        Ok(Self {
+            tls: needs_tls
+                .then(|| Tls::new(settings.server_ca.as_deref()))
+                .transpose()
+                .context("--server-ca")?,
+            resolver: Resolver::new(settings.dns)?,
+            pins: Pins::new(settings.host_key.clone(), settings.state_dir().ok().as_deref())?,
+            identity: Identity::new(settings, create_key)?,
+            rekey_after: settings.rekey_after,
+            proxies,
+        })
+    }
+
+    pub fn discovery(&self, source: &Source) -> Discovery {
+        Discovery::new(source.name().clone(), !self.proxies.contains_key(&source.server))
+    }
+
+    /// Every step, with a host key that is met first being pinned.
+    pub async fn dial(&self, target: &Target, hello: impl FnOnce() -> Hello) -> Result<Dialled> {
+        let mut session = self.exchange_keys(target, self.connect(target).await?).await?;
+        if self.pins.check(&target.server, &session.host_key)? {
+            self.pins.remember(&target.server, &session.host_key);
+        }
+        self.log_in(&mut session).await?;
+        let dialled = self.greet(session, hello()).await?;
+        if let Err(error) = self.pins.learn(&target.server, &dialled.session.host_key, &dialled.welcome) {
+            tracing::warn!("cannot update the pinned host keys: {error:#}");
+        }
+        Ok(dialled)
+    }
+
+    /// TCP, through any proxy, and TLS if the server is a `tls://` one.
+    pub async fn connect(&self, target: &Target) -> Result<BoxPipe> {
+        let endpoint = &target.endpoint;
+        let pipe: BoxPipe = match self.proxies.get(&target.server) {
+            Some(proxy) => within(STEP_TIMEOUT, "the proxy", proxy.connect(endpoint)).await?,
+            None => {
+                let connecting =
+                    async { Ok(TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?) };
+                Box::new(within(CONNECT_TIMEOUT, "the address", connecting).await.inspect(net::tune)?)
+            }
+        };
+        let Some(tls) = self.tls.as_ref().filter(|_| target.server.tls) else { return Ok(pipe) };
+        let alpn = target.colour.iter().map(alpn_for).chain([SSH_ALPN.to_vec()]).collect();
+        Ok(Box::new(within(STEP_TIMEOUT, "TLS", tls.connect(pipe, &target.server.host, alpn)).await?))
+    }
+
+    /// The caller must then put the session's host key to [`Pins::check`].
+    pub async fn exchange_keys(&self, target: &Target, pipe: BoxPipe) -> Result<Session> {
+        let key_hints = self.pins.of(&target.server)?.iter().map(|key| key.hint().to_owned()).collect();
+        let greeting = Greeting { colour: target.colour.clone(), key_hints };
+        within(STEP_TIMEOUT, "SSH", Session::start(pipe, &greeting, self.rekey_after)).await
+    }
+
+    /// An unknown key is the error [`KeyRefused`](crate::identity::KeyRefused).
+    pub async fn log_in(&self, session: &mut Session) -> Result<()> {
+        let credentials = self.identity.current();
+        // As with ssh, a key that is listed itself still works when its certificate does not.
+        for certificate in credentials.certificate.iter().cloned().map(Some).chain([None]) {
+            if within(STEP_TIMEOUT, "the login", session.log_in(USER, credentials.key.clone(), certificate))
+                .await?
+            {
+                return Ok(());
+            }
+        }
+        bail!(credentials.refusal())
+    }
+
+    pub async fn greet(&self, session: Session, hello: Hello) -> Result<Dialled> {
+        within(STEP_TIMEOUT, "the server", session.greet(hello)).await
+    }
+}
+
+async fn within<T>(limit: Duration, what: &str, step: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, step).await.map_err(|_| anyhow!("{what} did not answer in {limit:?}"))?
+}

@@ -1,0 +1,99 @@
+//! The key that the agent logs in with, and its certificate.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use tealway_shared::keys::{self, Certificate, KeySource, PrivateKey};
+use tealway_shared::text;
+
+use crate::settings::Settings;
+
+pub struct Identity {
+    source: KeySource,
+    certificate: Option<PathBuf>,
+    last: Mutex<Credentials>,
+}
+
+#[derive(Clone)]
+pub struct Credentials {
+    pub key: Arc<PrivateKey>,
+    pub certificate: Option<Certificate>,
+}
+
+/// The server does not know the key.
+#[derive(Debug, thiserror::Error)]
+#[error("the server refused the {what}")]
+pub struct KeyRefused {
+    what: String,
+}
+
+impl Identity {
+    /// With `create`, a key file that does not exist is made.
+    pub fn new(settings: &Settings, create: bool) -> Result<Self> {
+        let source = match &settings.key {
+            Some(source) => source.clone(),
+            None => KeySource::File(settings.state_dir()?.join("agent_key")),
+        };
+        // A fresh key would fit no certificate.
+        if create && settings.certificate.is_none() {
+            source.load_or_create().context("--key")?;
+        }
+        let last = read(&source, settings.certificate.as_deref())?.into();
+        Ok(Self { source, certificate: settings.certificate.clone(), last })
+    }
+
+    /// Reads the files again, since certificates are short-lived. If that fails, the last good ones serve.
+    pub fn current(&self) -> Credentials {
+        let mut last = self.last.lock();
+        match read(&self.source, self.certificate.as_deref()) {
+            Ok(credentials) => *last = credentials,
+            Err(error) => tracing::warn!("using the key as it was last read: {error:#}"),
+        }
+        last.clone()
+    }
+}
+
+impl Credentials {
+    pub fn refusal(&self) -> KeyRefused {
+        let now = std::time::SystemTime::now();
+        let what = match &self.certificate {
+            None => format!(
+                "key; add this line to its authorized_keys: {}",
+                keys::authorized_line(self.key.public_key())
+            ),
+            Some(certificate) if certificate.valid_before_time().is_some_and(|end| end < now) => {
+                "certificate, which has expired; renew it".into()
+            }
+            Some(certificate) => format!(
+                "certificate; check its principals and options, or add this line to the server's authorized_keys: cert-authority {}",
+                keys::authorized_line(&certificate.signature_key().clone().into())
+            ),
+        };
+        KeyRefused { what }
+    }
+}
+
+fn read(source: &KeySource, certificate: Option<&Path>) -> Result<Credentials> {
+    let key = source.load().context("--key")?;
+    let beside = match source {
+        KeySource::File(path) => {
+            Some(PathBuf::from(format!("{}-cert.pub", path.display()))).filter(|path| path.exists())
+        }
+        KeySource::Text(_) => None,
+    };
+    let read_certificate = |path: &Path| {
+        let text = text::read(path).map_err(|error| keys::unreadable(path, &error))?;
+        let line = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+        let certificate = Certificate::from_openssh(line.unwrap_or_default()).map_err(|_| {
+            anyhow!("{} is not a certificate; give the -cert.pub file from `ssh-keygen -s`", path.display())
+        })?;
+        let fits = certificate.public_key() == key.public_key().key_data();
+        ensure!(fits, "{} is for another key; give the --key that it was issued for", path.display());
+        Ok(certificate)
+    };
+    let certificate =
+        certificate.or(beside.as_deref()).map(read_certificate).transpose().context("--certificate")?;
+    Ok(Credentials { key: Arc::new(key), certificate })
+}

@@ -1,0 +1,175 @@
+//! Dialling an origin. The agent dials only what its settings name, whatever a server asks.
+
+mod addresses;
+mod health;
+mod kubernetes;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tealway_shared::discovery::Resolver;
+use tealway_shared::link::stream::{Accepted, Connect, Refusal};
+use tealway_shared::pipe::BoxPipe;
+use tealway_shared::protocol::{Kind, TunnelState, millis};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::sync::{Notify, watch};
+
+use self::addresses::Addresses;
+use crate::spec::{Place, ProxyProtocol, Spec};
+use crate::tls::Tls;
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Origin {
+    pub spec: Spec,
+    addresses: Addresses,
+    tls: Option<Tls>,
+    health: Mutex<Health>,
+    went_down: Notify,
+    /// Marked whenever servers need to hear of a change.
+    changes: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Health {
+    down_since: Option<Instant>,
+    /// Its health check fails, so it gets no streams even if it would take them.
+    failing: bool,
+    epoch: u64,
+}
+
+impl Origin {
+    /// Names are looked up with `resolver`, or else as any program on this machine would.
+    pub async fn new(
+        spec: Spec,
+        resolver: Option<Resolver>,
+        changes: watch::Sender<()>,
+    ) -> Result<Arc<Self>> {
+        let blame = || format!("tunnel {}", spec.name);
+        let tls = (spec.kind == Kind::Alpn).then(|| Tls::new(spec.ca.as_deref()).context("ca")).transpose();
+        let (tls, addresses) =
+            (tls.with_context(blame)?, Addresses::new(&spec.place, resolver).await.with_context(blame)?);
+        // Until its first check, so that a newcomer with an unready origin takes nothing from a replica.
+        let failing = spec.health.is_some();
+        let health = Health { down_since: failing.then(Instant::now), failing, epoch: 0 }.into();
+        Ok(Arc::new(Self { spec, addresses, tls, health, went_down: Notify::new(), changes }))
+    }
+
+    /// Follows the origin's health and addresses, for ever.
+    pub async fn follow(&self) {
+        tokio::join!(health::follow(self), self.addresses.follow(|| self.give_up_pooled()));
+    }
+
+    pub fn state(&self) -> TunnelState {
+        let health = self.health.lock();
+        TunnelState {
+            down_ms: health.down_since.map(|since| millis(since.elapsed())),
+            epoch: health.epoch,
+            ..TunnelState::default()
+        }
+    }
+
+    /// Opens a connection for a stream.
+    pub async fn open(&self, connect: Connect) -> Result<(BoxPipe, Accepted), Refusal> {
+        if self.health.lock().failing {
+            return Err(Refusal::Origin);
+        }
+        match self.dial(connect).await {
+            Ok(opened) => {
+                self.note(Ok(()), false);
+                Ok(opened)
+            }
+            Err(error) => {
+                self.note(Err(&error), false);
+                Err(if error.is::<tokio::time::error::Elapsed>() {
+                    Refusal::Timeout
+                } else {
+                    Refusal::Origin
+                })
+            }
+        }
+    }
+
+    /// Tries the origin once: by its health check, or else by connecting.
+    pub async fn check(&self) -> Result<()> {
+        health::check(self).await
+    }
+
+    async fn dial(&self, connect: Connect) -> Result<(BoxPipe, Accepted)> {
+        let dialling = async {
+            let mut pipe: BoxPipe = match &self.spec.place {
+                Place::Unix(path) => Box::new(UnixStream::connect(path).await?),
+                _ => Box::new(self.addresses.connect().await?),
+            };
+            if let Some(version) = self.spec.proxy_protocol {
+                pipe.write_all(&proxy_header(version, connect)?).await?;
+            }
+            let Some(tls) = &self.tls else { return Ok((pipe, Accepted::default())) };
+            let alpn = ["h2", "http/1.1"].into_iter().skip(usize::from(!connect.h2)).map(Vec::from).collect();
+            let name = self.spec.server_name.clone().unwrap_or_else(|| self.spec.place.host());
+            let stream = tls.connect(pipe, &name, alpn).await?;
+            let accepted = Accepted { h2: stream.get_ref().1.alpn_protocol() == Some(b"h2") };
+            Ok((Box::new(stream) as BoxPipe, accepted))
+        };
+        tokio::time::timeout(DIAL_TIMEOUT, dialling).await.context("it did not answer")?
+    }
+
+    /// Records how a dial went, or with `checked`, the verdict of the health check.
+    fn note(&self, outcome: Result<(), &anyhow::Error>, checked: bool) {
+        let (mut health, name, origin) = (self.health.lock(), &self.spec.name, &self.spec.origin);
+        if checked {
+            health.failing = outcome.is_err();
+        }
+        match (outcome, health.down_since) {
+            (Ok(()), Some(_)) if !health.failing => {
+                health.down_since = None;
+                tracing::info!(tunnel = %name, origin, "the origin is up");
+            }
+            (Err(error), None) => {
+                (health.down_since, health.epoch) = (Some(Instant::now()), health.epoch + 1);
+                tracing::warn!(tunnel = %name, origin, "the origin is down: {error:#}");
+                self.went_down.notify_one();
+            }
+            _ => return,
+        }
+        self.changes.send_replace(());
+    }
+
+    fn give_up_pooled(&self) {
+        self.health.lock().epoch += 1;
+        self.changes.send_replace(());
+    }
+}
+
+fn proxy_header(version: ProxyProtocol, connect: Connect) -> std::io::Result<Vec<u8>> {
+    use std::net::{IpAddr, SocketAddr};
+
+    use ppp::{v1, v2};
+
+    // A header holds two addresses of one family.
+    let widen = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => (ip.to_ipv6_mapped(), address.port()).into(),
+        IpAddr::V6(_) => address,
+    };
+    let addresses = connect
+        .addresses
+        .map(|(from, to)| if from.is_ipv4() == to.is_ipv4() { (from, to) } else { (widen(from), widen(to)) });
+    match (version, addresses) {
+        (ProxyProtocol::V1, _) => Ok(addresses.map_or(v1::Addresses::Unknown, Into::into).to_string().into()),
+        (ProxyProtocol::V2, Some(addresses)) => v2::Builder::with_addresses(
+            v2::Version::Two | v2::Command::Proxy,
+            v2::Protocol::Stream,
+            addresses,
+        )
+        .build(),
+        (ProxyProtocol::V2, None) => v2::Builder::with_addresses(
+            v2::Version::Two | v2::Command::Local,
+            v2::Protocol::Unspecified,
+            v2::Addresses::Unspecified,
+        )
+        .build(),
+    }
+}
