@@ -26,7 +26,7 @@ fn run(Invocation { command, logs, context }: Invocation) -> anyhow::Result<Exit
     logging::start(&logs);
     tealway_shared::net::raise_descriptor_limit();
     let mut runtime = match command {
-        Command::Server(_) | Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = runtime.enable_all().build()?;

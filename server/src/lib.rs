@@ -11,6 +11,7 @@ pub mod preevy;
 mod reload;
 mod routes;
 pub mod settings;
+mod shards;
 mod state;
 mod tally;
 mod tls;
@@ -89,5 +90,6 @@ pub async fn run(settings: Settings) -> Result<()> {
         () = drain::drain(&server, stop) => {}
         _ = signals.next() => tracing::warn!("a second signal; ending now"),
     }
+    server.shards.stop();
     Ok(())
 }

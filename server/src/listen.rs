@@ -112,11 +112,13 @@ fn adopt(socket: OwnedFd) -> std::io::Result<TcpStream> {
     TcpStream::from_std(socket)
 }
 
-/// Descriptors have run out, as a rule. Connections that have asked for nothing give up theirs.
+/// Descriptors have run out, as a rule. Connections that have asked for nothing give up theirs, or
+/// else idle ones do.
 fn make_room(server: &Server, error: &std::io::Error) {
     if server.metrics.accept_failures.inc().is_multiple_of(500) {
         tracing::warn!(%error, "cannot take a connection; raise the descriptor limit if this lasts");
     }
-    server.pending_visitors.thin_out();
-    server.logins.thin_out();
+    if server.pending_visitors.thin_out() + server.logins.thin_out() == 0 {
+        server.idle_visitors.thin_out();
+    }
 }

@@ -88,6 +88,9 @@ pub struct Common {
     /// Log a line for each request
     #[arg(long)]
     pub access_log: bool,
+    /// Threads that carry traffic [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = parse_positive)]
+    pub threads: Option<usize>,
     #[command(flatten)]
     pub acme: AcmeSettings,
     #[command(flatten)]
@@ -142,6 +145,9 @@ pub struct Limits {
     /// Visitors' connections that have not yet made a request; the oldest gives way
     #[arg(long, value_name = "N", default_value = "10000", value_parser = parse_positive)]
     pub max_pending_visitors: usize,
+    /// Visitors' connections that are idle between requests; the one idle longest gives way
+    #[arg(long, value_name = "N", default_value = "50000", value_parser = parse_positive)]
+    pub max_idle_visitors: usize,
     /// SSH connections that have not yet logged in; the oldest gives way
     #[arg(long, value_name = "N", default_value = "1024", value_parser = parse_positive)]
     pub max_pending_logins: usize,

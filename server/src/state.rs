@@ -22,6 +22,7 @@ use crate::preevy::Preevy;
 use crate::reload;
 use crate::routes::Routes;
 use crate::settings::Settings;
+use crate::shards::Shards;
 use crate::tally::{Gauge, Tally};
 use crate::tls::Tls;
 
@@ -41,9 +42,11 @@ pub struct Server {
     pub tls: Tls,
     pub preevy: Option<Preevy>,
     pub metrics: Metrics,
+    pub shards: Shards,
 
     pub logins: Logins,
     pub pending_visitors: Lobby,
+    pub idle_visitors: Lobby,
     pub large_heads: Lobby,
     pub links: Tally<OwnerId>,
     pub stock_links: Gauge,
@@ -76,6 +79,8 @@ impl Server {
             metrics: Metrics::new(&settings.colour),
             logins: Logins::new(limits, &host_keys),
             pending_visitors: Lobby::new(limits.max_pending_visitors),
+            idle_visitors: Lobby::new(limits.max_idle_visitors),
+            shards: Shards::start(common.threads)?,
             large_heads: Lobby::new(MAX_LARGE_HEADS),
             links: Tally::default(),
             stock_links: Gauge::default(),

@@ -44,12 +44,12 @@ impl Lobby {
         Seat { number, evicted, seats: self.seats.clone() }
     }
 
-    /// Evicts the older half, to free their descriptors.
-    pub fn thin_out(&self) {
+    /// Evicts the older half, to free their descriptors, and returns how many that is.
+    pub fn thin_out(&self) -> usize {
         let mut seats = self.seats.lock();
-        for _ in 0..seats.taken.len() / 2 {
-            seats.evict();
-        }
+        let half = seats.taken.len() / 2;
+        (0..half).for_each(|_| seats.evict());
+        half
     }
 
     pub fn is_empty(&self) -> bool {

@@ -63,7 +63,17 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 /// Sends small writes at once, keeps them from queueing behind bulk, and notices a vanished peer.
 /// It fails only on a socket that is already dead, which its next read reports.
 pub fn tune(socket: &TcpStream) {
-    let socket = SockRef::from(socket);
+    set_options(&SockRef::from(socket));
+}
+
+/// The same for a socket from [`listen`]. On Linux it has inherited the options, which saves four calls.
+pub fn tune_accepted(socket: &TcpStream) {
+    if !cfg!(target_os = "linux") {
+        tune(socket);
+    }
+}
+
+fn set_options(socket: &Socket) {
     let _ = socket.set_tcp_nodelay(true);
     let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)));
     #[cfg(target_os = "linux")]
@@ -104,9 +114,26 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    set_options(&socket);
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(4096)?;
     TcpListener::from_std(socket.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_accepted_socket_is_tuned() {
+        let listener = listen("test", parse_listen("localhost:0").unwrap()).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (socket, _) = accept(&listener).await;
+        tune_accepted(&socket);
+        assert!(socket.nodelay().unwrap() && SockRef::from(&socket).keepalive().unwrap());
+        #[cfg(target_os = "linux")]
+        assert_eq!(SockRef::from(&socket).tcp_notsent_lowat().unwrap(), 128 << 10);
+    }
 }

@@ -22,14 +22,18 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use tealway_shared::greeting::SSH_ALPN;
 use tealway_shared::handoff::Entrance;
+use tealway_shared::lobby::Seat;
 use tealway_shared::net;
 use tealway_shared::pipe::{self, BoxPipe, Pipe, Rewound};
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::visit::Visit;
 use crate::links::login;
-use crate::routes::port_key;
+use crate::routes::search::Search;
+use crate::routes::{Binding, port_key};
 use crate::state::Server;
 use crate::tls::H2_ALPN;
 
@@ -55,72 +59,125 @@ enum Purpose {
     Raw(String),
 }
 
+/// A connection that has shown which tunnel it is probably for.
+struct Arrival {
+    server: Arc<Server>,
+    entrance: Entrance,
+    addresses: Addresses,
+    /// What has been read from it so far.
+    first: BytesMut,
+    /// A route's key, or empty. For HTTP it is only a guess, to choose a thread by.
+    key: String,
+    seat: Seat,
+    deadline: Instant,
+}
+
 pub fn welcome(server: &Arc<Server>, socket: TcpStream, entrance: Entrance) {
     if entrance != Entrance::Ssh {
         server.life.note_arrival();
     }
-    tokio::spawn(serve(server.clone(), socket, entrance));
+    tokio::spawn(receive(server.clone(), socket, entrance));
 }
 
-async fn serve(server: Arc<Server>, socket: TcpStream, entrance: Entrance) {
-    let evicted = CancellationToken::new();
-    let seat = server.pending_visitors.enter(evicted.clone());
-    let opening = tokio::time::timeout(
-        server.settings.common.waits.header_timeout,
-        identify(&server, socket, entrance),
-    );
-    let Some(Ok(Some((pipe, addresses, purpose)))) = evicted.run_until_cancelled(opening).await else {
-        return;
-    };
-    // The futures are boxed so that a connection pays only for the one that it runs.
-    match purpose {
-        Purpose::Http { h2, tls } => {
-            Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await
-        }
-        Purpose::Ssh => {
-            drop(seat);
-            Box::pin(login::serve(server, pipe, addresses.remote)).await;
-        }
-        Purpose::Raw(key) => {
-            drop(seat);
-            Box::pin(raw::serve(&server, &key, pipe, addresses)).await;
-        }
-    }
-}
-
-async fn identify(
-    server: &Arc<Server>,
-    mut socket: TcpStream,
-    entrance: Entrance,
-) -> Option<(BoxPipe, Addresses, Purpose)> {
-    net::tune(&socket);
+async fn receive(server: Arc<Server>, mut socket: TcpStream, entrance: Entrance) -> Option<()> {
+    net::tune_accepted(&socket);
     let (remote, local) =
         (net::canonical(socket.peer_addr().ok()?), net::canonical(socket.local_addr().ok()?));
-    let (mut addresses, mut first) = (Addresses { remote, local }, BytesMut::new());
-    if server.settings.common.proxy_protocol_from.iter().any(|network| network.contains(&remote.ip())) {
-        addresses = proxy_protocol::read(&mut socket, &mut first, entrance).await?.unwrap_or(addresses);
+    let (seat, first) = (server.pending_visitors.enter(CancellationToken::new()), BytesMut::new());
+    let (evicted, deadline) =
+        (seat.evicted().clone(), Instant::now() + server.settings.common.waits.header_timeout);
+    let addresses = Addresses { remote, local };
+    let mut arrival = Arrival { server, entrance, addresses, first, key: String::new(), seat, deadline };
+    evicted.run_until_cancelled(timeout_at(deadline, arrival.read_key(&mut socket))).await?.ok()??;
+
+    match arrival.home().filter(|home| home.id() != Handle::current().id()) {
+        None => arrival.serve(socket).await,
+        Some(home) => {
+            let socket = socket.into_std().ok()?;
+            home.spawn(async { arrival.serve(TcpStream::from_std(socket).ok()?).await });
+            None
+        }
     }
-    let purpose = match entrance {
-        Entrance::Ssh => Purpose::Ssh,
-        Entrance::Tcp(port) => Purpose::Raw(port_key(port)),
-        Entrance::Http => {
-            Purpose::Http { h2: starts_with(&mut socket, &mut first, H2_PREFACE).await?, tls: false }
+}
+
+impl Arrival {
+    async fn read_key(&mut self, socket: &mut TcpStream) -> Option<()> {
+        let (first, remote) = (&mut self.first, self.addresses.remote.ip());
+        if self.server.settings.common.proxy_protocol_from.iter().any(|network| network.contains(&remote)) {
+            self.addresses =
+                proxy_protocol::read(socket, first, self.entrance).await?.unwrap_or(self.addresses);
         }
-        Entrance::Https => {
-            let (pipe, purpose) = Box::pin(identify_tls(server, socket, first)).await?;
-            return Some((pipe, addresses, purpose));
+        self.key = match self.entrance {
+            Entrance::Ssh => String::new(),
+            Entrance::Tcp(port) => port_key(port),
+            Entrance::Https => Box::pin(server_name(socket, first)).await?,
+            Entrance::Http => starts_with(socket, first, H2_PREFACE).await.map(|_| guess_host(first))?,
+        };
+        Some(())
+    }
+
+    /// The thread of a link that will probably serve it. Work that has no link yet is spread out.
+    fn home(&self) -> Option<Handle> {
+        let route = self.server.routes.get(&self.key);
+        let links = || route.iter().flat_map(|route| &route.bindings).map(|binding| &binding.link);
+        let link = fastrand::choice(links().filter(|link| !link.is_peer()).collect::<Vec<_>>())
+            .or_else(|| links().next());
+        let is_costly = matches!(self.entrance, Entrance::Ssh | Entrance::Https);
+        link.map(|link| &link.home).or_else(|| is_costly.then(|| self.server.shards.next())).cloned()
+    }
+
+    // The futures are boxed so that a connection pays only for the one that it runs.
+    async fn serve(self, socket: TcpStream) -> Option<()> {
+        let Self { server, entrance, addresses, first, key, seat, deadline } = self;
+        let h2 = first.starts_with(H2_PREFACE);
+        let socket = Rewound::new(first.freeze(), socket);
+        let (pipe, purpose): (BoxPipe, _) = match entrance {
+            Entrance::Ssh => (Box::new(socket), Purpose::Ssh),
+            Entrance::Tcp(_) => (Box::new(socket), Purpose::Raw(key)),
+            Entrance::Http => (Box::new(socket), Purpose::Http { h2, tls: false }),
+            Entrance::Https => {
+                let handshake = timeout_at(deadline, Box::pin(identify_tls(&server, socket, key)));
+                seat.evicted().run_until_cancelled(handshake).await?.ok()??
+            }
+        };
+        match purpose {
+            Purpose::Http { h2, tls } => {
+                Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await
+            }
+            Purpose::Ssh => {
+                drop(seat);
+                Box::pin(login::serve(server, pipe, addresses.remote)).await;
+            }
+            Purpose::Raw(key) => {
+                drop(seat);
+                Box::pin(raw::serve(&server, &key, pipe, addresses)).await;
+            }
         }
-    };
-    Some((Box::new(Rewound::new(first.freeze(), socket)), addresses, purpose))
+        Some(())
+    }
+}
+
+fn guess_host(first: &[u8]) -> String {
+    let is_host = |line: &&[u8]| line.get(..5).is_some_and(|name| name.eq_ignore_ascii_case(b"host:"));
+    let value = first
+        .split(|&byte| byte == b'\n')
+        .find(is_host)
+        .and_then(|line| line.split(|&byte| byte == b':').nth(1));
+    String::from_utf8_lossy(value.unwrap_or_default().trim_ascii()).to_ascii_lowercase()
 }
 
 async fn identify_tls(
     server: &Arc<Server>,
-    mut socket: TcpStream,
-    mut first: BytesMut,
+    socket: Rewound<TcpStream>,
+    host: String,
 ) -> Option<(BoxPipe, Purpose)> {
-    let host = server_name(&mut socket, &mut first).await?;
-    let socket = Rewound::new(first.freeze(), socket);
+    // Whether to answer the handshake depends on the tunnel, which a new server may not have yet.
+    let parent = host.split_once('.').map(|(_, parent)| parent);
+    let could_be_a_tunnel =
+        parent == Some(server.settings.common.public_url.domain.as_str()) && host.contains('-');
+    if could_be_a_tunnel && server.routes.get(&host).is_none() {
+        let _ = Search::new(server, &host).next(&|_: &Binding| Ok(())).await;
+    }
     if server.routes.get(&host).is_some_and(|route| route.passthrough) {
         return Some((Box::new(socket), Purpose::Raw(host)));
     }

@@ -44,6 +44,7 @@ struct Progress {
     blocked_since: Option<Instant>,
     /// HTTP/2 responses whose last piece has not been taken.
     offered: usize,
+    /// Among the pending visitors at first, and among the idle ones between requests.
     seat: Option<Seat>,
     large_head: Option<Seat>,
     keep_alive: Option<Raised>,
@@ -93,7 +94,8 @@ impl Visit {
 
     pub fn end(&self) {
         self.over.cancel();
-        self.progress.lock().keep_alive = None;
+        let mut progress = self.progress.lock();
+        (progress.keep_alive, progress.seat) = (None, None);
     }
 
     /// Resolves when the visitor has taken too long. Returns whether it was merely idle.
@@ -167,6 +169,9 @@ impl Drop for Active {
         self.note_offer(false);
         let mut progress = self.visit.progress.lock();
         progress.requests -= 1;
+        if progress.requests == 0 {
+            progress.seat = Some(self.visit.server.idle_visitors.enter(self.visit.over.clone()));
+        }
         (progress.idle_since, progress.upgrading) = (Some(Instant::now()), false);
     }
 }

@@ -95,7 +95,7 @@ async fn converse(
                 if !publisher.is_authorised() {
                     bail!("its key was removed from authorized_keys, or given another id");
                 }
-                publisher.review().into_iter().for_each(|(id, outcome)| sender.send(&answer(id, outcome)));
+                tell(sender, publisher.review());
                 continue;
             }
         };
@@ -103,25 +103,33 @@ async fn converse(
             Message::Register(tunnel) if !parting => {
                 // What only a peer may say is not believed of an agent.
                 let tunnel = Tunnel { relayed: None, preevy: None, ..*tunnel };
-                sender.send(&answer(tunnel.id, publisher.offer(tunnel)));
+                tell(sender, [(tunnel.id, publisher.offer(tunnel))]);
             }
-            Message::Unregister { id } => publisher.withdraw(id),
+            Message::Unregister { id } => {
+                publisher.withdraw(id);
+                tell(sender, publisher.retry_refused());
+            }
             Message::State { id, state } => publisher.set_state(id, state),
             Message::Homing { single } => link.single_homed.store(single, Relaxed),
             Message::Bye => {
                 parting = true;
                 publisher.withdraw_all();
             }
-            Message::Ping => sender.send(&Message::Pong { spread_ms: spread_ms(server) }),
+            Message::Ping => {
+                sender.send(&Message::Pong { spread_ms: spread_ms(server) });
+                tell(sender, publisher.retry_refused());
+            }
             _ => {}
         }
     }
 }
 
-fn answer(id: u64, outcome: Outcome) -> Message {
-    match outcome {
-        Ok(url) => Message::Registered { id, url },
-        Err(reason) => Message::Rejected { id, reason },
+fn tell(sender: &control::Sender, outcomes: impl IntoIterator<Item = (u64, Outcome)>) {
+    for (id, outcome) in outcomes {
+        sender.send(&match outcome {
+            Ok(url) => Message::Registered { id, url },
+            Err(reason) => Message::Rejected { id, reason },
+        });
     }
 }
 

@@ -98,8 +98,8 @@ impl Logins {
         }
     }
 
-    pub fn thin_out(&self) {
-        self.everyone.thin_out();
+    pub fn thin_out(&self) -> usize {
+        self.everyone.thin_out()
     }
 
     fn enter(&self, address: IpAddr, evicted: &CancellationToken) -> Seats<'_> {

@@ -36,6 +36,8 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Link {
     pub wire: Arc<Wire>,
     pub label: String,
+    /// The thread that it runs on.
+    pub home: tokio::runtime::Handle,
     transport: Transport,
     bindings: Mutex<HashMap<u64, Arc<Binding>>>,
     load: AtomicUsize,
@@ -66,6 +68,7 @@ impl Link {
             label: tealway_shared::text::printable(&label.chars().take(80).collect::<String>()),
             single_homed: matches!(transport, Transport::Stock(_)).into(),
             transport,
+            home: tokio::runtime::Handle::current(),
             bindings: Mutex::default(),
             load: 0.into(),
             leaving: false.into(),

@@ -134,9 +134,9 @@ pub async fn keep(server: Arc<Server>, resolver: Option<Resolver>, ssh_port: u16
             tasks.retain(|_, task| !task.is_finished());
             let wanted = book.borrow_and_update().wanted();
             for address in wanted {
-                tasks
-                    .entry(address)
-                    .or_insert_with(|| tokio::spawn(keep_one(server.clone(), address, ssh_port)));
+                tasks.entry(address).or_insert_with(|| {
+                    server.shards.next().spawn(keep_one(server.clone(), address, ssh_port))
+                });
             }
             let _ = tokio::time::timeout(LOOKUP_INTERVAL, book.changed()).await;
         }

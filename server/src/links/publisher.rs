@@ -41,6 +41,7 @@ struct Offer {
     tunnel: Tunnel,
     since: Instant,
     binding: Option<Arc<Binding>>,
+    refusal: Option<String>,
     _counted: Counted<OwnerId>,
 }
 
@@ -87,7 +88,8 @@ impl Publisher {
         let counted = self.server.tunnels.add(self.owner().clone(), most, usize::MAX);
         let counted = counted
             .ok_or_else(|| format!("this owner already has {most} tunnels; see --max-tunnels-per-owner"))?;
-        let mut offer = Offer { since: ago(tunnel.age_ms), tunnel, binding: None, _counted: counted };
+        let mut offer =
+            Offer { since: ago(tunnel.age_ms), tunnel, binding: None, refusal: None, _counted: counted };
         let outcome = self.bind(&mut offer);
         self.offers.insert(id, offer);
         outcome
@@ -128,9 +130,18 @@ impl Publisher {
 
     /// Applies the current grants, and returns the tunnels whose URL came, went or changed.
     pub fn review(&mut self) -> Vec<(u64, Outcome)> {
+        self.rebind(|_| true)
+    }
+
+    /// The same for refused tunnels only, since what stood in their way may have gone.
+    pub fn retry_refused(&mut self) -> Vec<(u64, Outcome)> {
+        self.rebind(|offer| offer.refusal.is_some())
+    }
+
+    fn rebind(&mut self, wanted: fn(&Offer) -> bool) -> Vec<(u64, Outcome)> {
         let mut changes = Vec::new();
         let mut offers = std::mem::take(&mut self.offers);
-        for (&id, offer) in &mut offers {
+        for (&id, offer) in offers.iter_mut().filter(|(_, offer)| wanted(offer)) {
             let before = offer.binding.as_ref().map(|binding| binding.names.url.clone());
             let outcome = self.bind(offer);
             if outcome.as_ref().ok() != before.as_ref() {
@@ -150,6 +161,7 @@ impl Publisher {
             return Ok(names.url.clone());
         }
         let bound = named.and_then(|(names, claim)| {
+            self.check_unshared(&offer.tunnel, &names, claim)?;
             let binding = Binding::new(
                 self.link.clone(),
                 offer.tunnel.clone(),
@@ -166,8 +178,10 @@ impl Publisher {
         let (owner, name) = (self.owner(), printable(&offer.tunnel.name));
         match &bound {
             Ok(binding) => tracing::info!(%owner, url = binding.names.url, "a tunnel is up"),
+            Err(reason) if offer.refusal.as_ref() == Some(reason) => {}
             Err(reason) => tracing::info!(%owner, name, reason, "refused a tunnel"),
         }
+        offer.refusal = bound.clone().err();
         bound.map(|binding| binding.names.url.clone())
     }
 
@@ -188,6 +202,20 @@ impl Publisher {
             format!("{}.{}", preevy.label(&tunnel.name, self.credential().key()), base.domain),
         );
         Ok((Names { url: base.url_of(&routes[0]) + "/", routes }, Claim::FirstCome))
+    }
+
+    /// Only replicas share a route. Two of an owner's tunnels on one port or domain would mix their visitors.
+    fn check_unshared(&self, tunnel: &Tunnel, names: &Names, claim: Claim) -> Result<(), String> {
+        for key in names.routes.iter().filter(|_| claim == Claim::Granted) {
+            let route = self.server.routes.get(key).filter(|route| route.owner == self.source.owner);
+            if let Some(other) =
+                route.iter().flat_map(|route| &route.bindings).find(|b| b.tunnel.name != tunnel.name)
+            {
+                let (key, other) = (key.replace(':', "port "), printable(&other.tunnel.name));
+                return Err(format!("the tunnel {other} already uses {key}; give each tunnel its own"));
+            }
+        }
+        Ok(())
     }
 
     fn check(&self, tunnel: &Tunnel) -> Result<(), String> {

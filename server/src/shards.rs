@@ -1,0 +1,60 @@
+//! Threads that each run their own tasks.
+//!
+//! A request passes through several tasks, and waking one on another thread costs more than the work that
+//! it does. So a link stays on one thread, and a visitor's connection moves to the thread of its link.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+use tokio_util::sync::CancellationToken;
+
+pub struct Shards {
+    /// The first is the caller's own, which also accepts connections.
+    handles: Vec<Handle>,
+    next: AtomicUsize,
+    stop: CancellationToken,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Shards {
+    pub fn start(count: Option<usize>) -> Result<Self> {
+        let count = count.or_else(|| std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
+        let (mut handles, mut threads, stop) =
+            (vec![Handle::current()], Vec::new(), CancellationToken::new());
+        for number in 1..count {
+            let (stop, (started, handle)) = (stop.clone(), std::sync::mpsc::sync_channel(1));
+            let run = move || match Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => {
+                    let _ = started.send(Ok(runtime.handle().clone()));
+                    runtime.block_on(stop.cancelled());
+                    runtime.shutdown_timeout(Duration::from_millis(200));
+                }
+                Err(error) => _ = started.send(Err(error)),
+            };
+            let failed = || format!("--threads: cannot start {count} threads; ask for fewer");
+            threads.push(
+                std::thread::Builder::new()
+                    .name(format!("shard-{number}"))
+                    .spawn(run)
+                    .with_context(failed)?,
+            );
+            handles.push(handle.recv()?.with_context(failed)?);
+        }
+        Ok(Self { handles, next: 0.into(), stop, threads: threads.into() })
+    }
+
+    /// Each thread in turn.
+    pub fn next(&self) -> &Handle {
+        &self.handles[self.next.fetch_add(1, Relaxed) % self.handles.len()]
+    }
+
+    /// Drops every task, which resets the connections that are being cut.
+    pub fn stop(&self) {
+        self.stop.cancel();
+        self.threads.lock().drain(..).for_each(|thread| _ = thread.join());
+    }
+}
