@@ -126,3 +126,56 @@ fn borrowed_settings(command: &str) -> &'static [&'static str] {
         _ => &[],
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(title: &str, command: &clap::Command, heading: Option<&str>) -> String {
+        let mut table = format!("\n## {title}\n\n| setting | default | meaning |\n|---|---|---|\n");
+        for arg in
+            command.get_arguments().filter(|arg| arg.get_help_heading() == heading && !arg.is_hide_set())
+        {
+            let (Some(long), Some(help)) = (arg.get_long(), arg.get_help().map(ToString::to_string)) else {
+                continue;
+            };
+            let value = arg
+                .get_value_names()
+                .filter(|_| arg.get_action().takes_values())
+                .map(|names| format!(" {}", names[0]));
+            let (help, described) = help.split_once(" [default: ").unwrap_or((&help, ""));
+            let default = match arg.get_default_values() {
+                _ if arg.is_required_set() => "required".into(),
+                [default] => format!("`{}`", default.display()),
+                _ => described.trim_end_matches(']').to_owned(),
+            };
+            table += &format!("| `--{long}{}` | {default} | {help} |\n", value.unwrap_or_default());
+        }
+        table
+    }
+
+    #[test]
+    fn the_settings_reference_matches_the_flags() {
+        let (path, root) = (concat!(env!("CARGO_MANIFEST_DIR"), "/docs/settings.md"), Cli::command());
+        let (agent, server) =
+            (root.find_subcommand("agent").unwrap(), root.find_subcommand("server").unwrap());
+        let mut tables = table("Every command", &root, Some("General"))
+            + &table("Agent", agent, None)
+            + &table("Server", server, None);
+        let mut headings: Vec<_> = server.get_arguments().filter_map(|arg| arg.get_help_heading()).collect();
+        headings.dedup();
+        tables.extend(headings.into_iter().map(|heading| table(heading, server, Some(heading))));
+
+        let page = std::fs::read_to_string(path).unwrap();
+        let (prose, written) = page.split_once("-->\n").unwrap();
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            return std::fs::write(path, format!("{prose}-->\n{tables}")).unwrap();
+        }
+        assert_eq!(written, tables, "run UPDATE_DOCS=1 cargo test --bin tealway");
+    }
+
+    #[test]
+    fn every_command_is_well_formed() {
+        Cli::command().debug_assert();
+    }
+}
