@@ -75,7 +75,7 @@ pub struct Common {
     pub tls_cert: Vec<PathBuf>,
     /// Private key for the --tls-cert in the same position
     #[arg(long, value_name = "FILE")]
-    pub tls_key: Vec<PathBuf>,
+    pub tls_key: Vec<KeySource>,
     /// Answer plain HTTP with a redirect to HTTPS
     #[arg(long)]
     pub redirect_http: bool,

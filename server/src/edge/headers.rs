@@ -136,10 +136,11 @@ pub fn set_forwarded(
         if let Some(proto) = tokens(headers, &FORWARDED_PROTO).last() {
             visitor.https = proto.eq_ignore_ascii_case("https");
         }
-    } else {
-        let claims: Vec<_> = headers.keys().filter(|name| is_a_claim(name)).cloned().collect();
-        claims.iter().for_each(|name| drop(headers.remove(name)));
     }
+    // No proxy writes these with underscores, but many pass on a visitor's.
+    let is_forged = |name: &&HeaderName| !is_trusted(&direct.ip) || name.as_str().contains('_');
+    let forged: Vec<_> = headers.keys().filter(|name| is_a_claim(name)).filter(is_forged).cloned().collect();
+    forged.iter().for_each(|name| drop(headers.remove(name)));
     let port = target.authority.port_u16().unwrap_or(if visitor.https { 443 } else { 80 });
     set(headers, FORWARDED_FOR, &format!("{chain}{}", direct.ip));
     headers.insert(FORWARDED_PROTO, HeaderValue::from_static(if visitor.https { "https" } else { "http" }));
@@ -208,5 +209,65 @@ fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item =
 fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
     if let Ok(value) = HeaderValue::from_str(value) {
         headers.insert(name, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn head(uri: &str, hosts: &[String]) -> Option<Parts> {
+        let request = hosts.iter().fold(http::Request::get(uri), |request, host| request.header(HOST, host));
+        Some(request.body(()).ok()?.into_parts().0)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn every_spelling_of_a_host_gives_that_host(host in "[a-zA-Z0-9]{1,8}(\\.[a-zA-Z0-9-]{1,8}){0,3}", end in "\\.?(:[0-9]{0,5})?") {
+            let written = format!("{host}{end}");
+            for head in [head("/", std::slice::from_ref(&written)), head(&format!("http://{written}/"), &[])] {
+                prop_assert_eq!(target_of(&head.unwrap()).unwrap().host, host.to_lowercase());
+            }
+        }
+
+        #[test]
+        fn an_accepted_request_names_one_host_and_the_origin_is_told_that_one(
+            uri in "(http://[abAB@:.]{1,3})?/[ab/@]{0,3}",
+            hosts in prop::collection::vec("[abAB@:./ ,%1]{0,3}", 0..3),
+            h2: bool,
+        ) {
+            let Some(mut head) = head(&uri, &hosts) else { return Ok(()) };
+            let Ok(target) = target_of(&head) else { return Ok(()) };
+            let named = head.uri.authority().map(Authority::as_str).into_iter().chain(hosts.iter().map(String::as_str));
+            for named in named {
+                prop_assert_eq!(named.to_lowercase(), target.authority.as_str().to_lowercase());
+            }
+            prop_assert!(hosts.len() <= 1 && !target.authority.as_str().contains(['@', '/', ' ']));
+            prop_assert!(!target.host.contains(':'), "it could pass for a TCP tunnel's key");
+
+            shape_for_origin(&mut head, target.authority.as_str(), h2, false).unwrap();
+            let told: Vec<_> = head.headers.get_all(HOST).iter().map(HeaderValue::as_bytes)
+                .chain(head.uri.authority().map(|authority| authority.as_str().as_bytes())).collect();
+            prop_assert_eq!(told, [target.authority.as_str().as_bytes()]);
+        }
+
+        #[test]
+        fn nothing_that_a_visitor_writes_changes_its_address(claim in "([ -~]|10\\.0\\.0\\.1|, ){0,12}", proxies in 0..3usize) {
+            let (stranger, proxy) = (IpAddr::from([192, 0, 2, 7]), IpAddr::from([10, 0, 0, 9]));
+            let hops = [stranger, proxy].map(|hop| format!(", {hop}"))[..proxies].concat();
+            let mut head = head("/", &["a".into()]).unwrap();
+            head.headers.insert(FORWARDED_FOR, format!("{claim}{hops}").parse().unwrap());
+            head.headers.insert("x_forwarded_for", claim.parse().unwrap());
+            let (target, ip) = (target_of(&head).unwrap(), if proxies == 0 { stranger } else { proxy });
+            let trusted = ["10.0.0.0/8".parse().unwrap()];
+            let visitor = set_forwarded(&mut head.headers, &target, Visitor { ip, https: false }, &trusted);
+            prop_assert_eq!(visitor.ip, stranger);
+            prop_assert!(!head.headers.contains_key("x_forwarded_for"));
+        }
     }
 }

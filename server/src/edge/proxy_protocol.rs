@@ -110,3 +110,73 @@ pub fn parse(bytes: &[u8]) -> Parsed {
         Parsed::Absent
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn addresses() -> impl Strategy<Value = Addresses> {
+        let ips = prop_oneof![
+            any::<[[u8; 4]; 2]>().prop_map(|ips| ips.map(IpAddr::from)),
+            any::<[[u8; 16]; 2]>().prop_map(|ips| ips.map(IpAddr::from)),
+        ];
+        (ips, any::<[u16; 2]>())
+            .prop_map(|([a, b], [p, q])| Addresses { remote: (a, p).into(), local: (b, q).into() })
+    }
+
+    /// Both versions, written from the specification. The second carries an extension.
+    fn headers(Addresses { remote, local }: Addresses, padding: u8) -> [Vec<u8>; 2] {
+        let (family, code) = if remote.is_ipv4() { (4, 0x11) } else { (6, 0x21) };
+        let v1 = format!(
+            "PROXY TCP{family} {} {} {} {}\r\n",
+            remote.ip(),
+            local.ip(),
+            remote.port(),
+            local.port()
+        );
+        let mut rest = Vec::new();
+        for ip in [remote.ip(), local.ip()] {
+            match ip {
+                IpAddr::V4(ip) => rest.extend(ip.octets()),
+                IpAddr::V6(ip) => rest.extend(ip.octets()),
+            }
+        }
+        rest.extend([remote.port(), local.port()].map(u16::to_be_bytes).concat());
+        rest.extend([0x04, 0, padding].into_iter().chain(vec![0; padding.into()]));
+        let length = u16::try_from(rest.len()).unwrap().to_be_bytes();
+        [v1.into(), [b"\r\n\r\n\0\r\nQUIT\n".as_slice(), &[0x21, code], &length, &rest].concat()]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_header_is_read_however_it_is_split_and_takes_nothing_after_it(addresses in addresses(), padding: u8, after: Vec<u8>) {
+            for header in headers(addresses, padding) {
+                for length in 0..header.len() {
+                    prop_assert_eq!(parse(&header[..length]), Parsed::Incomplete);
+                }
+                prop_assert_eq!(parse(&[&header[..], &after].concat()), Parsed::Header(header.len(), Some(addresses)));
+            }
+        }
+
+        #[test]
+        fn a_damaged_header_gets_a_verdict_within_the_bound(addresses in addresses(), damage: [(prop::sample::Index, u8); 2], filler: u8) {
+            for mut bytes in headers(addresses, 0) {
+                for (place, byte) in &damage {
+                    *place.get_mut(&mut bytes) = *byte;
+                }
+                bytes.resize(V2_LONGEST, filler);
+                match parse(&bytes) {
+                    Parsed::Header(length, _) => prop_assert!(length <= bytes.len()),
+                    verdict => prop_assert_ne!(verdict, Parsed::Incomplete),
+                }
+            }
+        }
+    }
+}

@@ -26,6 +26,12 @@ pub fn names_of(
         return Ok(Names { routes: vec![port_key(port)], url: format!("tcp://{}:{port}", base.domain) });
     }
     let mut routes = granted_hosts(tunnel, grants, base)?;
+    if tunnel.kind == Kind::Tls && routes.iter().any(|route| route == base.domain.as_str()) {
+        return Err(format!(
+            "{} cannot be passed through, because agents reach this server by it",
+            base.domain
+        ));
+    }
     routes.push(base.host_of(&name, owner));
     let passthrough = PublicUrl { https: true, port: base.port.filter(|_| base.https), ..base.clone() };
     let url = if tunnel.kind == Kind::Tls { &passthrough } else { base }.url_of(&routes[0]);
@@ -63,8 +69,11 @@ fn port_of(tunnel: &Tunnel, name: &TunnelName, grants: &Grants) -> Result<u16, S
         format!("port {port} is not granted; add port=\"{port}\" to the key's line in authorized_keys")
     };
     match (tunnel.port, named.as_slice(), free.as_slice()) {
-        (Some(port), ..) if grants.ports.contains_key(&port) => Ok(port),
-        (Some(port), ..) => Err(ungranted(port)),
+        (Some(port), named, free) if named.contains(&port) || free.contains(&port) => Ok(port),
+        (Some(port), ..) => Err(match grants.ports.get(&port) {
+            Some(Some(other)) => format!("port {port} is granted to the tunnel {other}; use that name"),
+            _ => ungranted(port),
+        }),
         (None, [port, ..], _) | (None, [], [port]) => Ok(*port),
         (None, [], []) => Err(ungranted(tunnel.origin_port.unwrap_or(5432))),
         (None, [], free) => {

@@ -1,6 +1,7 @@
 //! A certificate chain with its key.
 
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow};
 use rustls::pki_types::PrivateKeyDer;
@@ -13,6 +14,8 @@ use x509_parser::extensions::GeneralName;
 pub struct Certificate {
     pub key: Arc<CertifiedKey>,
     pub status: CertificateStatus,
+    /// Seconds since 1970.
+    pub not_before: i64,
 }
 
 impl Certificate {
@@ -33,11 +36,16 @@ impl Certificate {
             });
         let status =
             CertificateStatus { names: names.collect(), not_after: leaf.validity().not_after.timestamp() };
+        let not_before = leaf.validity().not_before.timestamp();
         let key = CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider())
             .map_err(|error| {
                 anyhow!("its --tls-key does not fit it ({error}); give the key that it was issued for")
             })?;
-        Ok(Self { key: Arc::new(key), status })
+        Ok(Self { key: Arc::new(key), status, not_before })
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.status.not_after < now()
     }
 
     /// Whether it lists this very name.
@@ -48,4 +56,9 @@ impl Certificate {
     pub fn covers(&self, host: &str) -> bool {
         self.names(host) || host.split_once('.').is_some_and(|(_, parent)| self.names(&format!("*.{parent}")))
     }
+}
+
+/// Seconds since 1970.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs().cast_signed())
 }

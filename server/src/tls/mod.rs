@@ -12,6 +12,7 @@ use rustls::ServerConfig;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tealway_shared::greeting::SSH_ALPN;
+use tealway_shared::keys::KeySource;
 use tealway_shared::status::CertificateStatus;
 use tealway_shared::{keys, text};
 use tokio_rustls::TlsAcceptor;
@@ -53,8 +54,14 @@ impl Tls {
             }
             _ => {}
         }
-        let load =
-            |(chain, key): (&PathBuf, &PathBuf)| Ok(ArcSwap::from_pointee(parse(chain, &read(chain, key)?)?));
+        let load = |(chain, key): (&PathBuf, &KeySource)| {
+            let certificate = parse(chain, &read(chain, key)?)?;
+            // Refusing to start would also take down everything that needs no certificate.
+            if certificate.has_expired() {
+                tracing::warn!("--tls-cert {}: the certificate has expired; renew it", shown(chain));
+            }
+            Ok(ArcSwap::from_pointee(certificate))
+        };
         let files = common.tls_cert.iter().zip(&common.tls_key).map(load).collect::<Result<_>>()?;
         let certificates = Arc::new(Certificates { files, acme });
 
@@ -93,6 +100,11 @@ pub async fn keep_current(server: Arc<Server>) {
             move |pem| {
                 let certificate = parse(chain, pem)?;
                 if certificate.key.cert != current.load().key.cert {
+                    ensure!(
+                        !certificate.has_expired() || current.load().has_expired(),
+                        "--tls-cert {}: the new certificate has expired; renew it",
+                        shown(chain)
+                    );
                     tracing::info!(names = ?certificate.status.names, "reloaded a certificate");
                     current.store(Arc::new(certificate));
                 }
@@ -133,17 +145,24 @@ impl std::fmt::Debug for Certificates {
     }
 }
 
-fn read(chain: &Path, key: &Path) -> Result<(String, String)> {
+fn read(chain: &Path, key: &KeySource) -> Result<(String, String)> {
     let read = |path: &Path| match inline(path) {
         Some(pem) => Ok(pem.to_owned()),
         None => text::read(path).map_err(|error| keys::unreadable(path, &error)),
     };
-    Ok((read(chain).context("--tls-cert")?, read(key).context("--tls-key")?))
+    let key = match key {
+        KeySource::File(path) => read(path),
+        KeySource::Text(pem) => Ok(pem.clone()),
+    };
+    Ok((read(chain).context("--tls-cert")?, key.context("--tls-key")?))
 }
 
 fn parse(path: &Path, (chain, key): &(String, String)) -> Result<Certificate> {
-    let shown = if inline(path).is_some() { Path::new("(text)") } else { path };
-    Certificate::parse(chain, key).with_context(|| format!("--tls-cert {}", shown.display()))
+    Certificate::parse(chain, key).with_context(|| format!("--tls-cert {}", shown(path)))
+}
+
+fn shown(path: &Path) -> std::path::Display<'_> {
+    if inline(path).is_some() { Path::new("(text)") } else { path }.display()
 }
 
 /// The environment may hold the PEM text itself.
