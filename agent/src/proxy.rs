@@ -79,7 +79,7 @@ impl Proxy {
             ensure!(response.status().is_success(), "the proxy answered {}", response.status());
             Ok(hyper::upgrade::on(response).await?)
         };
-        let driving = async { Ok(drop(connection.with_upgrades().await)) };
+        let driving = async { connection.with_upgrades().await.or(Ok(())) };
         let (upgraded, ()) = tokio::try_join!(asking, driving)?;
         Ok(Box::new(TokioIo::new(upgraded)))
     }

@@ -34,7 +34,7 @@ enum List {
     Name {
         host: String,
         port: u16,
-        resolver: Option<Resolver>,
+        resolver: Option<Box<Resolver>>,
         last: tokio::sync::Mutex<Option<(Instant, Vec<SocketAddr>)>>,
     },
     Service(Box<Service>),
@@ -48,7 +48,12 @@ impl Addresses {
             }
             Place::Host(host, port) => match host.parse() {
                 Ok(address) => List::Fixed(vec![SocketAddr::new(address, *port)]),
-                Err(_) => List::Name { host: host.clone(), port: *port, resolver, last: Default::default() },
+                Err(_) => List::Name {
+                    host: host.clone(),
+                    port: *port,
+                    resolver: resolver.map(Box::new),
+                    last: Default::default(),
+                },
             },
             Place::Service { namespace, name, port } => {
                 List::Service(Service::new(namespace, name, port).await?.into())
@@ -73,7 +78,7 @@ impl Addresses {
                 let mut last = last.lock().await;
                 if last.as_ref().is_none_or(|(when, _)| when.elapsed() > LOOKUP_LASTS) {
                     let known = last.clone().map(|(_, addresses)| addresses);
-                    let found = look_up(host, *port, resolver.as_ref()).await;
+                    let found = look_up(host, *port, resolver.as_deref()).await;
                     *last = Some((Instant::now(), found.or_else(|error| known.ok_or(error))?));
                 }
                 let addresses = last.iter().flat_map(|(_, addresses)| addresses).copied().collect();

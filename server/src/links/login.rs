@@ -48,6 +48,7 @@ pub(super) struct Login {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly every caller is an owner")]
 pub(super) enum Caller {
     Owner(Credential),
     Peer,
