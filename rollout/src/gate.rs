@@ -71,7 +71,12 @@ impl Gate {
         }
         let Tunnels { count, named } = &self.missing;
         if *count == 0 {
-            return format!("{} holds {} of {}", self.to, self.held, plural(self.tunnels, "tunnel"));
+            return match (self.tunnels, self.held) {
+                (0, _) => "there are no tunnels".into(),
+                (1, 1) => format!("{} holds the one tunnel", self.to),
+                (all, held) if all == held => format!("{} holds all {all} tunnels", self.to),
+                (all, held) => format!("{} holds {held} of {}", self.to, plural(all, "tunnel")),
+            };
         }
         let name = |lack: &Lack| format!("{} (agent {})", printable(&lack.url), printable(&lack.agent));
         let names: Vec<_> = named.iter().take(SHOWN).map(name).collect();

@@ -137,9 +137,9 @@ impl Supervisor {
     /// Looks after the servers until the last has gone after a signal.
     async fn supervise(self: &Arc<Self>) -> Result<()> {
         let mut exits = signal(SignalKind::child())?;
-        let (mut announced, mut saved) = (self.fleet.lock().booted, false);
+        let (mut announced, mut saved) = (self.fleet.lock().booted, None);
         loop {
-            let (pause, booted) = {
+            let (pause, binaries) = {
                 let mut fleet = self.fleet.lock();
                 fleet.tend(self);
                 if let Some(reason) = fleet.stillborn() {
@@ -150,10 +150,14 @@ impl Supervisor {
                     announced = true;
                     tracing::info!(active = %fleet.stored.active, "both colours are ready");
                 }
-                (if fleet.door.waiting.is_empty() { ROUND } else { BUSY_ROUND }, fleet.booted)
+                (
+                    if fleet.door.waiting.is_empty() { ROUND } else { BUSY_ROUND },
+                    fleet.booted.then(|| fleet.binaries()),
+                )
             };
-            // A newly installed binary is recorded only once it has served.
-            if booted && !std::mem::replace(&mut saved, true) {
+            // A newly installed binary is recorded once it has served, and an old one goes with its last server.
+            if binaries != saved {
+                saved = binaries;
                 self.persist_soon();
             }
             tokio::select! {

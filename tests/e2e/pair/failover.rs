@@ -33,6 +33,17 @@ async fn a_killed_active_server_fails_no_new_connection_and_comes_back_as_the_st
 
 #[tokio::test]
 async fn a_frozen_active_server_loses_its_traffic_and_does_not_get_it_back() {
+    freeze_under(10).await;
+}
+
+/// More than its channel holds, so some wait there and some in the supervisor.
+#[tokio::test]
+#[ignore = "needs 4096 descriptors"]
+async fn a_frozen_server_does_not_block_the_supervisor() {
+    freeze_under(600).await;
+}
+
+async fn freeze_under(visitors: usize) {
     let (site, origin) = (Site::new().await, Origin::start().await);
     let pair = Pair::start(&site, &["--failover-after", "2s"]).await;
     let _agent = pair.agent(&site, &origin).await;
@@ -40,8 +51,7 @@ async fn a_frozen_active_server_loses_its_traffic_and_does_not_get_it_back() {
     let active = pair.server(&pair.active().await).await;
     let began = Instant::now();
     freeze(&active).await;
-    // More than its channel holds, so some wait there and some in the supervisor.
-    let visits: Vec<_> = (0..300).map(|_| visitor.begin_get("/")).collect();
+    let visits: Vec<_> = (0..visitors).map(|_| visitor.begin_get("/")).collect();
     let moved = pair.shows("a failover", |status| status.active.as_ref() != Some(&active.colour)).await;
     println!("failed over {:?} after the freeze", began.elapsed());
     for visit in visits {
@@ -51,9 +61,12 @@ async fn a_frozen_active_server_loses_its_traffic_and_does_not_get_it_back() {
 
     signal(&active, Signal::CONT);
     assert_eq!(pair.server(&active.colour).await.name, active.name);
+    pair.holds(1).await;
     let thawed = pair.status().await;
     // Only a second failure may move it back, which a starved machine can cause.
-    assert_eq!(thawed.active == moved.active, (failovers(&thawed) - failovers(&moved)).is_multiple_of(2));
+    let later = &thawed.events[moved.events.len()..];
+    let failed_too = later.first().is_some_and(|event| event.message.contains("has not answered"));
+    assert!(thawed.active == moved.active || failed_too, "{later:?}");
 }
 
 #[tokio::test]

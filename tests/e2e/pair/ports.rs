@@ -15,9 +15,11 @@ async fn colours_linked(agent: &Agent) -> Vec<String> {
 async fn a_granted_tcp_port_follows_the_file_and_spans_upgrades() {
     let (site, origin, port) = (Site::new().await, Origin::start().await, free_address());
     let pair = Pair::start(&site, &[]).await;
+    let before = pair.server("blue").await.report.unwrap().grants_digest;
     site.grant(&format!("port=\"{}\"", port.port()));
     until("the port is open", async || TcpStream::connect(port).await.is_ok()).await;
-    pair.holds(0).await;
+    let reloaded = |server: &ServerRow| server.report.as_ref().unwrap().grants_digest != before;
+    pair.shows("the grant on both colours", |status| status.servers.iter().all(reloaded)).await;
     let tunnel = format!("tcp://{},port={}", origin.address, port.port());
     let _agent = site.agent().server(pair.ssh).tunnel("db", tunnel).start().await;
     pair.holds(1).await;

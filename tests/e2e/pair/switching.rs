@@ -105,6 +105,7 @@ async fn commands_find_the_default_pair_with_no_flags() {
     run(&["upgrade", "--image", "tealway:2"]).await.assert_error(&["--image", "--binary"]);
     assert!(run(&["upgrade", "--dry-run"]).await.success().contains("start green on"));
     assert!(run(&["switch"]).await.success().starts_with(&format!("Using the pair at {}", pair.admin)));
+    pair.holds(0).await;
     let status: Value = serde_json::from_str(&run(&["status", "--json"]).await.success()).unwrap();
     assert_eq!((&status["active"], &status["gate"]["open"]), (&"green".into(), &true.into()), "{status}");
     assert_eq!(status["servers"].as_array().unwrap().len(), 2);
