@@ -1,7 +1,7 @@
 //! What russh asks of a connection: whom to admit, and what to do with channels and forwards.
 //!
-//! Nothing here may wait, since that stops the whole link. Whatever is left out, russh refuses: passwords,
-//! and forwarding out of the server.
+//! Waiting here stops the whole link, so only a forward that contests a name does. Whatever is left out,
+//! russh refuses: passwords, and forwarding out of the server.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -91,6 +91,19 @@ impl Handler {
     fn release(&mut self, id: ChannelId) -> Option<Channel<Msg>> {
         self.sessions.get_mut(&id)?.take()
     }
+
+    /// russh says nothing more of a channel that we have closed.
+    fn note(&mut self, id: ChannelId, state: stock::SessionState) {
+        if state == stock::SessionState::Closed {
+            self.forget(id);
+        }
+    }
+
+    fn forget(&mut self, id: ChannelId) {
+        if let (Some(_), Kind::Stock(client)) = (self.sessions.remove(&id), &self.link) {
+            client.forget_session(id);
+        }
+    }
 }
 
 impl russh::server::Handler for Handler {
@@ -179,7 +192,7 @@ impl russh::server::Handler for Handler {
     async fn shell_request(&mut self, id: ChannelId, session: &mut Session) -> Handled {
         self.release(id);
         match self.stock(session)? {
-            Some(client) => client.show(id, session),
+            Some(client) => client.show(id, session).map(|state| self.note(id, state)),
             None => session.channel_failure(id),
         }
     }
@@ -187,7 +200,7 @@ impl russh::server::Handler for Handler {
     async fn exec_request(&mut self, id: ChannelId, command: &[u8], session: &mut Session) -> Handled {
         self.release(id);
         match self.stock(session)? {
-            Some(client) => client.exec(id, command, session).inspect(|()| drop(self.sessions.remove(&id))),
+            Some(client) => client.exec(id, command, session).map(|state| self.note(id, state)),
             None => session.channel_failure(id),
         }
     }
@@ -200,9 +213,7 @@ impl russh::server::Handler for Handler {
     }
 
     async fn channel_close(&mut self, id: ChannelId, _: &mut Session) -> Handled {
-        if let (Some(_), Kind::Stock(client)) = (self.sessions.remove(&id), &self.link) {
-            client.forget_session(id);
-        }
+        self.forget(id);
         Ok(())
     }
 
@@ -221,7 +232,8 @@ impl russh::server::Handler for Handler {
     }
 
     async fn streamlocal_forward(&mut self, path: &str, session: &mut Session) -> Handled<bool> {
-        Ok(self.stock(session)?.is_some_and(|client| client.forward_socket(path)))
+        let Some(client) = self.stock(session)? else { return Ok(false) };
+        client.forward_socket(path, session).await
     }
 
     async fn cancel_streamlocal_forward(&mut self, path: &str, session: &mut Session) -> Handled<bool> {

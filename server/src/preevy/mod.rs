@@ -1,82 +1,181 @@
-#[derive(Clone, Debug, clap::Args)]
-pub struct PreevySettings {
-    /// Speak Preevy's tunnel protocol, and name tunnels as Preevy does
-    #[arg(long)]
-    pub preevy: bool,
-}
+//! Preevy's tunnel protocol, for `--preevy`. Without that flag no `Preevy` exists, and nothing here runs.
+//!
+//! Whatever a visitor's request needs travels in the registration, so a peer can serve it by relay.
+
+mod access;
+mod identity;
+mod inject;
+mod pages;
+mod pattern;
+mod rewriter;
+mod session;
+mod settings;
+pub mod socket_path;
 
 use std::sync::Arc;
 
 use http::request::Parts;
-use tealway_shared::keys::{PrivateKey, PublicKey};
-use tealway_shared::protocol::Tunnel;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tealway_shared::keys::{self, PrivateKey, PublicKey};
+use tealway_shared::names::PublicUrl;
+use tealway_shared::protocol::{Policy, Tunnel};
 
-use crate::edge::body::Body;
-use crate::edge::errors::Failure;
+pub(crate) use self::inject::Rewrite;
+use self::session::Sessions;
+pub use self::settings::{PreevySettings, environment};
+use self::socket_path::{Script, SocketPath};
 use crate::routes::Binding;
 use crate::settings::Settings;
-use crate::state::Server;
 
-/// The value that Preevy's own environment gives for a `TEALWAY_*` variable. Asked only under `--preevy`.
-pub fn environment(_variable: &str) -> Option<String> {
-    None
+/// The start of the name of the tunnel to a Preevy agent's own API.
+const AGENT_API: &str = "preevy_proxy-";
+const MAX_ENV_ID: usize = 256;
+
+pub(crate) struct Preevy {
+    base: PublicUrl,
+    ssh_hosts: Vec<String>,
+    sessions: Sessions,
 }
 
-pub(crate) struct Preevy;
+/// What a Preevy client gave with a forward, as it lies in [`Tunnel::preevy`].
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Details {
+    /// As in `authorized_keys`.
+    key: String,
+    thumbprint: String,
+    env_id: String,
+    /// JSON as text, so that a client's nesting cannot make a message too deep for a peer to read.
+    meta: Option<String>,
+    inject: Vec<Script>,
+}
 
-/// What `prepare` leaves for `finish`.
-pub(crate) struct Rewrite;
+impl Details {
+    fn of(binding: &Binding) -> Option<Self> {
+        Self::deserialize(binding.tunnel.preevy.as_ref()?).ok()
+    }
+
+    /// Without copying the rest.
+    fn thumbprint_of(binding: &Binding) -> Option<&str> {
+        binding.tunnel.preevy.as_ref()?["thumbprint"].as_str()
+    }
+}
 
 impl Preevy {
-    pub fn new(settings: &Settings, _host_keys: &[Arc<PrivateKey>]) -> anyhow::Result<Option<Self>> {
-        anyhow::ensure!(!settings.common.preevy.preevy, "--preevy is not built yet");
-        Ok(None)
+    pub fn new(settings: &Settings, host_keys: &[Arc<PrivateKey>]) -> anyhow::Result<Option<Self>> {
+        let (own, base) = (&settings.common.preevy, &settings.common.public_url);
+        if !own.preevy {
+            return Ok(None);
+        }
+        settings::warn_of_unsupported();
+        let ssh_hosts = match own.preevy_ssh_hostnames.as_slice() {
+            [] => vec![base.domain.to_string()],
+            hosts => hosts.iter().map(ToString::to_string).collect(),
+        };
+        let sessions = Sessions::new(own.preevy_cookie_secrets.as_ref(), host_keys, base)?;
+        Ok(Some(Self { base: base.clone(), ssh_hosts, sessions }))
     }
 
     /// The host label of a tunnel, from any kind of client.
-    pub fn label(&self, name: &str, _key: &PublicKey) -> String {
-        name.into()
+    pub fn label(&self, name: &str, key: &PublicKey) -> String {
+        identity::label(name, &identity::client_id(key))
+    }
+
+    pub fn host(&self, name: &str, key: &PublicKey) -> String {
+        self.host_of(&self.label(name, key))
     }
 
     /// The registration for a streamlocal forward. The caller sets its id and requirements.
-    pub fn forward(&self, _socket_path: &str, _key: &PublicKey, _user: &str) -> Result<Tunnel, String> {
-        Err("not built yet".into())
+    pub fn forward(&self, socket_path: &str, key: &PublicKey, user: &str) -> Result<Tunnel, String> {
+        let SocketPath { name, private, meta, inject } = socket_path.parse()?;
+        let details = Details {
+            key: keys::authorized_line(key),
+            thumbprint: identity::thumbprint(key).ok_or("Preevy needs an ed25519, RSA or ECDSA key")?,
+            env_id: user.chars().take(MAX_ENV_ID).collect(),
+            meta,
+            inject,
+        };
+        for script in details.inject.iter().filter(|script| script.is_too_costly(details.inject.len())) {
+            let regex = script.path_regex.as_deref().map(tealway_shared::text::printable);
+            tracing::warn!(regex, "a pathRegex could take too long, so its script is left out of most pages");
+        }
+        let policy = Policy { owner_token: private.then(|| details.key.clone()), ..Policy::default() };
+        Ok(Tunnel { name, policy, preevy: Some(json!(details)), ..Tunnel::default() })
     }
 
-    /// Standard output for an exec command, or `None` to refuse it. `forwards` are socket paths and URLs.
-    pub fn exec(&self, _command: &str, _key: &PublicKey, _forwards: &[(String, String)]) -> Option<String> {
-        None
+    /// Standard output for an exec command, or `None` to refuse it. `forwards` are the link's socket paths.
+    pub fn exec(&self, command: &str, key: &PublicKey, forwards: &[String]) -> Option<String> {
+        let id = identity::client_id(key);
+        let entry = |given: &str, name: &str| {
+            (
+                given.to_owned(),
+                Value::from(self.base.url_of(&self.host_of(&identity::label(name, &id))) + "/"),
+            )
+        };
+        let answer = if command == "hello" {
+            let tunnels: Map<_, _> =
+                forwards.iter().map(|path| entry(path, socket_path::name_of(path))).collect();
+            json!({
+                "clientId": id,
+                "tunnels": tunnels,
+                "rootUrl": format!("{}/", self.base),
+                "baseUrl": {
+                    "hostname": self.base.domain,
+                    "port": self.base.port.map(|port| port.to_string()).unwrap_or_default(),
+                    "protocol": format!("{}:", self.base.scheme()),
+                },
+            })
+        } else {
+            let names = command.strip_prefix("tunnel-url ")?.split(' ').filter(|name| !name.is_empty());
+            Value::Object(names.map(|name| entry(name, name)).collect())
+        };
+        Some(format!("{answer}\r\n"))
     }
 
     /// Whether TLS with this SNI and no ALPN is SSH, without waiting for the client to speak.
-    pub fn is_ssh_host(&self, _host: &str) -> bool {
-        false
-    }
-
-    /// Sees each request before it is routed, and may change it, or answer it.
-    pub fn intercept(
-        &self,
-        _server: &Server,
-        _host: &mut String,
-        _head: &mut Parts,
-    ) -> Option<http::Response<Body>> {
-        None
-    }
-
-    /// Judges a request for a binding that has `policy.owner_token`. `Ok(true)` strips `Authorization`.
-    /// `Failure::Answered` carries a response of Preevy's own.
-    pub fn admit(&self, _binding: &Binding, _host: &str, _head: &Parts) -> Result<bool, Failure> {
-        Err(Failure::Forbidden)
+    pub fn is_ssh_host(&self, host: &str) -> bool {
+        self.ssh_hosts.iter().any(|known| known == host)
     }
 
     /// Adjusts the head that goes to the chosen binding's origin.
-    pub fn prepare(&self, _binding: &Binding, _head: &mut Parts) -> Option<Rewrite> {
-        None
+    pub fn prepare(&self, binding: &Binding, head: &mut Parts) -> Option<Rewrite> {
+        session::withhold_from_strangers(&mut head.headers, Details::thumbprint_of(binding));
+        let details = binding.tunnel.preevy.as_ref()?;
+        if binding.tunnel.name.starts_with(AGENT_API) {
+            squeeze_slashes(head);
+        }
+        Rewrite::prepare(Vec::deserialize(&details["inject"]).ok()?, head)
+    }
+
+    fn host_of(&self, label: &str) -> String {
+        format!("{label}.{}", self.base.domain)
+    }
+
+    /// A Preevy client's tunnel has its own label first, whatever else it is granted.
+    fn label_of(binding: &Binding) -> &str {
+        binding.names.routes.first().and_then(|host| host.split('.').next()).unwrap_or_default()
     }
 }
 
-impl Rewrite {
-    pub fn finish(self, response: http::Response<Body>) -> http::Response<Body> {
-        response
+/// Preevy's CLI asks its agent for `//tunnels`, which the agent knows only as `/tunnels`.
+fn squeeze_slashes(head: &mut Parts) {
+    if !head.uri.path().contains("//") {
+        return;
     }
+    let mut path: Vec<char> = head.uri.path().chars().collect();
+    path.dedup_by(|a, b| (*a, *b) == ('/', '/'));
+    let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    if let Ok(target) = http::uri::PathAndQuery::try_from(String::from_iter(path) + &query) {
+        head.uri = target.into();
+    }
+}
+
+fn target_of(head: &Parts) -> &str {
+    head.uri.path_and_query().map_or("/", |target| target.as_str())
+}
+
+/// Empty if the header is absent, or is not text.
+fn header(headers: &http::HeaderMap, name: http::HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }

@@ -27,7 +27,8 @@ pub(super) async fn when_due(client: &Client) -> &'static str {
 
     // This ends pooling here and on peers, so that every stream which remains is in use.
     if let Some(desk) = &mut *client.desk.lock() {
-        for &id in desk.names.keys() {
+        desk.stepping_back = true;
+        for &id in desk.entries.keys() {
             desk.publisher.set_state(id, TunnelState { stepping_back: true, ..TunnelState::default() });
         }
     }
@@ -38,10 +39,21 @@ pub(super) async fn when_due(client: &Client) -> &'static str {
         if !has_somewhere_to_go || channels.oldest_stream().is_some_and(|age| age > LONG_LIVED) {
             continue;
         }
-        client.desk.lock().iter_mut().for_each(|desk| desk.publisher.suspend());
-        if tokio::time::timeout(FINISH, client.link.idle()).await.is_ok() {
+        if tokio::time::timeout(FINISH, quieten(client)).await.is_ok() {
             return "this server is handing its clients over; connect again";
         }
         client.desk.lock().iter_mut().for_each(|desk| drop(desk.publisher.review()));
+    }
+}
+
+/// Holds new requests, and resolves when the running ones have ended.
+async fn quieten(client: &Client) {
+    loop {
+        // Each time, because a new forward or a change of grants puts tunnels back.
+        client.desk.lock().iter_mut().for_each(|desk| desk.publisher.suspend());
+        if client.link.load() == 0 {
+            return;
+        }
+        client.link.idle().await;
     }
 }

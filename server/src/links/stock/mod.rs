@@ -1,6 +1,8 @@
 //! Links from clients that are not ours: OpenSSH's `-R`, and Preevy's agent.
 
+mod forward;
 mod handover;
+mod screen;
 pub mod spool;
 pub mod stream;
 
@@ -12,9 +14,12 @@ use parking_lot::Mutex;
 use russh::server::{Handle, Session};
 use russh::{ChannelId, Disconnect};
 use tealway_shared::names::new_instance;
-use tealway_shared::protocol::{Kind, Tunnel};
 use tealway_shared::text::printable;
 
+pub use self::forward::Forward;
+use self::forward::{Entry, tunnel_for};
+pub use self::screen::SessionState;
+use self::screen::line_for;
 use self::stream::Channels;
 use super::login::Login;
 use super::publisher::{Admission, Outcome, Publisher};
@@ -22,38 +27,28 @@ use super::{Link, Transport};
 use crate::grants::Credential;
 use crate::state::Server;
 
-/// The tunnel's name when `-R` gives none.
-const DEFAULT_NAME: &str = "app";
-/// Forwards asked for this soon came from the command line.
-const STARTING: Duration = Duration::from_secs(3);
 /// Where the ports begin that `-R 0:…` is told. They only tell forwards apart; nothing listens.
 const NOMINAL_PORTS: u32 = 60_000;
-const USAGE: &str =
-    "This is a Tealway tunnel server, with no shell. Publish a port with: ssh -R web:80:localhost:3000 …";
+/// How long a link that is ending gets for each of its last steps.
+const LAST_STEP: Duration = Duration::from_secs(1);
 
 type Handled<T = ()> = Result<T, russh::Error>;
-
-/// A forward, in the words that its client knows it by.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Forward {
-    Port(String, u32),
-    Socket(String),
-}
 
 pub struct Client {
     server: Arc<Server>,
     link: Arc<Link>,
     channels: Arc<Channels>,
     user: String,
-    started: Instant,
     /// `None` once the link has ended.
     desk: Mutex<Option<Desk>>,
 }
 
 struct Desk {
     publisher: Publisher,
-    names: BTreeMap<u64, String>,
+    entries: BTreeMap<u64, Entry>,
     next_id: u64,
+    /// The link is being handed over.
+    stepping_back: bool,
     terminals: HashSet<ChannelId>,
     /// The session that shows the URLs.
     screen: Option<ChannelId>,
@@ -73,16 +68,16 @@ impl Client {
         let link = Link::new(login.wire.clone(), &label, Transport::Stock(channels.clone()));
         let started = Instant::now();
         let publisher = Publisher::new(server.clone(), link.clone(), admission, new_instance(), started);
-        let desk =
-            Desk { publisher, names: BTreeMap::new(), next_id: 1, terminals: HashSet::new(), screen: None };
-        let client = Self {
-            server: server.clone(),
-            link,
-            channels,
-            user: user.into(),
-            started,
-            desk: Some(desk).into(),
+        let desk = Desk {
+            publisher,
+            entries: BTreeMap::new(),
+            next_id: 1,
+            stepping_back: false,
+            terminals: HashSet::new(),
+            screen: None,
         };
+        let client =
+            Self { server: server.clone(), link, channels, user: user.into(), desk: Some(desk).into() };
         let client = Arc::new(client);
         login.settled.cancel();
         tokio::spawn(client.clone().run());
@@ -97,24 +92,31 @@ impl Client {
         }
         let name = tunnel.as_ref().map_or_else(|_| printable(address), |tunnel| printable(&tunnel.name));
         let outcome = tunnel.and_then(|tunnel| self.add(desk, Forward::Port(address.into(), *port), tunnel));
-        let line = line_for(&name, &outcome);
-        // With -N or ExitOnForwardFailure, a disconnect is the only message that ssh shows.
-        if outcome.is_err() && desk.screen.is_none() && self.started.elapsed() < STARTING {
-            session.disconnect(Disconnect::ByApplication, &line, "")?;
-        } else {
-            session.debug(true, &line, "")?;
-            desk.say(&line, session)?;
+        // ssh sends its command line's forwards together, before it can have answered a ping. With -N or
+        // ExitOnForwardFailure, a disconnect is the only message about them that it shows.
+        if outcome.is_err() && self.link.wire.rtt().is_none() {
+            self.channels.dismissed.cancel();
+            return session
+                .disconnect(Disconnect::ByApplication, &line_for(&name, &outcome), "")
+                .map(|()| false);
         }
-        Ok(outcome.is_ok())
+        self.report(desk, &name, &outcome, session)
     }
 
-    pub(super) fn forward_socket(&self, path: &str) -> bool {
-        let (Some(preevy), Some(desk)) = (&self.server.preevy, &mut *self.desk.lock()) else { return false };
-        let tunnel = preevy.forward(path, desk.publisher.credential().key(), &self.user);
+    pub(super) async fn forward_socket(&self, path: &str, session: &mut Session) -> Handled<bool> {
+        let Some(key) = self.desk.lock().as_ref().map(|desk| desk.publisher.credential().key().clone())
+        else {
+            return Ok(false);
+        };
+        let tunnel = async {
+            let preevy = self.server.preevy.as_ref().ok_or("socket paths need a server with --preevy")?;
+            let tunnel = preevy.forward(path, &key, &self.user)?;
+            self.contest(&preevy.host(&tunnel.name, &key)).await.map(|()| tunnel)
+        };
+        let tunnel = tunnel.await;
+        let Some(desk) = &mut *self.desk.lock() else { return Ok(false) };
         let outcome = tunnel.and_then(|tunnel| self.add(desk, Forward::Socket(path.into()), tunnel));
-        outcome
-            .inspect_err(|reason| tracing::info!(client = self.link.label, reason, "refused a forward"))
-            .is_ok()
+        self.report(desk, &printable(path.split('#').next().unwrap_or_default()), &outcome, session)
     }
 
     pub(super) fn cancel(&self, forward: &Forward, session: &mut Session) -> Handled<bool> {
@@ -122,94 +124,18 @@ impl Client {
             return Ok(false);
         };
         desk.publisher.withdraw(id);
-        let name = desk.names.remove(&id).unwrap_or_default();
+        let name = desk.entries.remove(&id).map(|entry| entry.name).unwrap_or_default();
         desk.say(&format!("{name} is no longer published"), session).map(|()| true)
     }
 
-    pub(super) fn note_terminal(&self, id: ChannelId, session: &mut Session) -> Handled {
-        self.desk.lock().iter_mut().for_each(|desk| _ = desk.terminals.insert(id));
-        session.channel_success(id)
-    }
-
-    pub(super) fn forget_session(&self, id: ChannelId) {
-        if let Some(desk) = &mut *self.desk.lock() {
-            desk.terminals.remove(&id);
-            desk.screen.take_if(|screen| *screen == id);
+    fn report(&self, desk: &Desk, name: &str, outcome: &Outcome, session: &mut Session) -> Handled<bool> {
+        if let Err(reason) = outcome {
+            tracing::info!(client = self.link.label, name, reason, "refused a forward");
         }
-    }
-
-    /// Stands in for a shell: it lists the URLs, and stays open.
-    pub(super) fn show(&self, id: ChannelId, session: &mut Session) -> Handled {
-        let desk = &mut *self.desk.lock();
-        let Some(desk) =
-            desk.as_mut().filter(|_| self.server.preevy.is_none() || self.channels.has_port_forward())
-        else {
-            return session.channel_failure(id);
-        };
-        session.channel_success(id)?;
-        desk.screen = Some(id);
-        if desk.names.is_empty() {
-            session.extended_data(id, 1, desk.ended(USAGE))?;
-            return end_session(id, 1, session);
-        }
-        let urls = desk
-            .names
-            .iter()
-            .filter_map(|(&id, name)| Some(format!("{name} {}", desk.publisher.url_of(id)?)));
-        urls.into_iter().try_for_each(|line| desk.say(&line, session))
-    }
-
-    pub(super) fn exec(&self, id: ChannelId, command: &[u8], session: &mut Session) -> Handled {
-        let output = self.desk.lock().as_ref().zip(self.server.preevy.as_ref()).and_then(|(desk, preevy)| {
-            let sockets = self.channels.sockets().into_iter();
-            let forwards: Vec<_> =
-                sockets.filter_map(|(id, path)| Some((path, desk.publisher.url_of(id)?.into()))).collect();
-            preevy.exec(str::from_utf8(command).ok()?, desk.publisher.credential().key(), &forwards)
-        });
-        self.channels.note_closing_first();
-        let Some(output) = output else {
-            session.channel_failure(id)?;
-            return session.close(id);
-        };
-        session.channel_success(id)?;
-        session.data(id, output)?;
-        end_session(id, 0, session)
-    }
-
-    /// In a terminal, ssh passes Ctrl-C and Ctrl-D on instead of stopping.
-    pub(super) fn typed(&self, id: ChannelId, keys: &[u8], session: &mut Session) -> Handled {
-        let is_terminal = self.desk.lock().as_ref().is_some_and(|desk| desk.terminals.contains(&id));
-        if is_terminal && keys.iter().any(|key| matches!(key, 3 | 4)) {
-            // ssh would go on waiting for open channels, so the whole link has to end.
-            self.channels.dismissed.cancel();
-            end_session(id, 0, session)?;
-        }
-        Ok(())
-    }
-
-    fn add(&self, desk: &mut Desk, forward: Forward, tunnel: Tunnel) -> Outcome {
-        let (id, name) = (desk.next_id, printable(&tunnel.name));
-        desk.next_id += 1;
-        if !self.channels.add(id, forward.clone()) {
-            return Err("this connection already forwards it".into());
-        }
-        // Two forwards with one URL would be taken for replicas, and share its visitors.
-        let outcome = desk.publisher.offer(Tunnel { id, ..tunnel }.with_requirements()).and_then(|url| {
-            let twice =
-                self.link.bindings().iter().any(|other| other.tunnel.id != id && other.names.url == url);
-            if twice {
-                Err(format!("this connection already publishes {url}; give each forward a name"))
-            } else {
-                Ok(url)
-            }
-        });
-        if outcome.is_ok() {
-            desk.names.insert(id, name);
-        } else {
-            desk.publisher.withdraw(id);
-            self.channels.remove(&forward);
-        }
-        outcome
+        let line = line_for(name, outcome);
+        // With -N there is no session, but `ssh -v` shows this.
+        session.debug(true, &line, "")?;
+        desk.say(&line, session).map(|()| outcome.is_ok())
     }
 
     async fn run(self: Arc<Self>) {
@@ -223,20 +149,19 @@ impl Client {
         };
         self.desk.lock().take();
         tracing::info!(client = self.link.label, reason, "a stock client's link ended");
-        let farewell = async {
-            if self.channels.dismissed.is_cancelled() {
-                // Its pooled streams are closing, after which ssh leaves by itself, with status 0.
-                let _ =
-                    tokio::time::timeout(Duration::from_secs(1), self.link.wire.closed().cancelled()).await;
+        let (closed, channels) = (self.link.wire.closed(), &self.channels);
+        let settling = async {
+            // After Ctrl-C its pooled streams are closing, and then ssh leaves by itself, with status 0.
+            while channels.dismissed.is_cancelled() || channels.sending.get() > 0 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
             }
-            let _ = self
-                .channels
-                .handle
-                .disconnect(Disconnect::ByApplication, reason.into(), String::new())
-                .await;
-            self.link.wire.closed().cancelled().await;
         };
-        let _ = tokio::time::timeout(Duration::from_secs(2), farewell).await;
+        let _ = tokio::time::timeout(LAST_STEP, closed.run_until_cancelled(settling)).await;
+        let farewell = async {
+            let _ = channels.handle.disconnect(Disconnect::ByApplication, reason.into(), String::new()).await;
+            closed.cancelled().await;
+        };
+        let _ = tokio::time::timeout(LAST_STEP, farewell).await;
     }
 
     async fn follow_grants(&self) -> &'static str {
@@ -246,7 +171,7 @@ impl Client {
             let mut news = Vec::new();
             if let Some(desk) = self.desk.lock().as_mut().filter(|desk| desk.publisher.is_authorised()) {
                 for (id, outcome) in desk.publisher.review() {
-                    let line = line_for(desk.names.get(&id).map_or("", String::as_str), &outcome);
+                    let line = line_for(desk.entries.get(&id).map_or("", |entry| &entry.name), &outcome);
                     news.extend(desk.screen.map(|screen| (screen, desk.ended(&line))));
                 }
             } else {
@@ -259,49 +184,4 @@ impl Client {
         }
         "the key was removed from authorized_keys, or given another id"
     }
-}
-
-impl Desk {
-    /// A client that has stopped reading its session misses lines, instead of piling them up.
-    fn say(&self, line: &str, session: &mut Session) -> Handled {
-        let screen = self.screen.filter(|&screen| !session.has_pending_data(screen));
-        screen.map_or(Ok(()), |screen| session.data(screen, self.ended(line)))
-    }
-
-    fn ended(&self, line: &str) -> String {
-        let is_terminal = self.screen.is_some_and(|screen| self.terminals.contains(&screen));
-        format!("{line}{}", if is_terminal { "\r\n" } else { "\n" })
-    }
-}
-
-/// `-R [NAME:]PORT:…` is HTTP for ports 80, 443 and 0, and TCP otherwise. A name with dots is a domain.
-fn tunnel_for(address: &str, port: u32) -> Result<Tunnel, String> {
-    let address = address.to_ascii_lowercase();
-    let unnamed =
-        matches!(address.as_str(), "" | "*" | "localhost") || address.parse::<std::net::IpAddr>().is_ok();
-    let name = address.split('.').next().filter(|_| !unnamed);
-    let mut tunnel = Tunnel { name: name.unwrap_or(DEFAULT_NAME).into(), ..Tunnel::default() };
-    tunnel.name.parse::<tealway_shared::names::TunnelName>()?;
-    if !matches!(port, 0 | 80 | 443) {
-        (tunnel.kind, tunnel.port) = (Kind::Tcp, Some(port.try_into().map_err(|_| "there is no such port")?));
-    } else if address.contains('.') && !unnamed {
-        tunnel.domains.push(address);
-    }
-    Ok(tunnel)
-}
-
-fn line_for(name: &str, outcome: &Outcome) -> String {
-    match outcome {
-        Ok(url) => format!("{name} {url}"),
-        Err(reason) if reason.starts_with("port ") => {
-            format!("cannot publish {name}: {reason}, or use port 80 for HTTP")
-        }
-        Err(reason) => format!("cannot publish {name}: {reason}"),
-    }
-}
-
-fn end_session(id: ChannelId, status: u32, session: &mut Session) -> Handled {
-    session.exit_status_request(id, status)?;
-    session.eof(id)?;
-    session.close(id)
 }

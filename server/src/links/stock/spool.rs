@@ -24,6 +24,8 @@ use crate::settings::Limits;
 pub(super) const QUEUE: usize = 256 << 10;
 /// Disk is given back a file at a time, so a stream has several.
 const LEAST_FILE: usize = 4 << 20;
+/// What a packet in memory costs beyond its bytes, so that many tiny ones cannot outgrow the budget.
+const OVERHEAD: usize = 64;
 
 /// The server's spools, and their budgets.
 pub struct Spools {
@@ -187,7 +189,7 @@ impl Spools {
 }
 
 impl Spool {
-    /// Bytes that the visitor has yet to take.
+    /// About how many bytes the visitor has yet to take.
     pub fn held(&self) -> usize {
         let contents = self.contents.lock();
         contents.queued + contents.files.iter().map(|segment| segment.written - segment.read).sum::<usize>()
@@ -203,8 +205,8 @@ impl Spool {
     pub fn poll_take(&self, cx: &Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
         let mut contents = self.contents.lock();
         let data = if let Some(data) = contents.queue.pop_front() {
-            contents.queued -= data.len();
-            self.release(data.len(), 0);
+            contents.queued -= data.len() + OVERHEAD;
+            self.release(data.len() + OVERHEAD, 0);
             data
         } else if let Some(first) = contents.files.front_mut().filter(|first| first.read < first.written) {
             let mut data = vec![0; CHUNK.min(first.written - first.read)];
@@ -228,19 +230,19 @@ impl Spool {
 
     fn try_queue(&self, data: &Bytes) -> bool {
         let mut contents = self.contents.lock();
+        let cost = data.len() + OVERHEAD;
         // One packet always fits, so that a visitor who keeps up never depends on the disk.
         let has_room = contents.queued == 0
-            || contents.queued < QUEUE
-                && self.accounts.iter().all(|account| account.memory.has_room(data.len()));
+            || contents.queued < QUEUE && self.accounts.iter().all(|account| account.memory.has_room(cost));
         if contents.end.is_some() || data.is_empty() {
             return true;
         }
         if !has_room || !contents.files.is_empty() {
             return false;
         }
-        contents.queued += data.len();
+        contents.queued += cost;
         contents.queue.push_back(data.clone());
-        self.accounts.iter().for_each(|account| _ = account.memory.used.fetch_add(data.len(), Relaxed));
+        self.accounts.iter().for_each(|account| _ = account.memory.used.fetch_add(cost, Relaxed));
         contents.reader.take().into_iter().for_each(Waker::wake);
         true
     }

@@ -22,10 +22,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_util::sync::{CancellationToken, PollSender};
 
-use super::Forward;
+use super::forward::Forward;
 use super::spool::{Account, QUEUE, Spool};
 use crate::links::Link;
 use crate::state::Server;
+use crate::tally::Gauge;
 
 /// While the link is held up for one visitor, a packet still passes this often, or the client's
 /// keepalives would never get through.
@@ -43,6 +44,8 @@ pub struct Channels {
     pub(super) worn: CancellationToken,
     /// The link is to end now, as after Ctrl-C at the client.
     pub(super) dismissed: CancellationToken,
+    /// Channels whose last bytes are still on their way to the client.
+    pub(super) sending: Gauge,
     server: Arc<Server>,
     account: Arc<Account>,
     forwards: Mutex<BTreeMap<u64, Forward>>,
@@ -70,6 +73,7 @@ impl Channels {
             wanted: Notify::new(),
             worn: CancellationToken::new(),
             dismissed: CancellationToken::new(),
+            sending: Gauge::default(),
             account: server.spools.link_account(),
             server,
             forwards: Mutex::default(),
@@ -127,15 +131,10 @@ impl Channels {
         self.forwards.lock().extract_if(.., |_, known| known == forward).next().map(|(id, _)| id)
     }
 
-    pub(super) fn sockets(&self) -> Vec<(u64, String)> {
-        let socket = |(&id, forward): (_, &Forward)| {
-            if let Forward::Socket(path) = forward { Some((id, path.clone())) } else { None }
-        };
-        self.forwards.lock().iter().filter_map(socket).collect()
-    }
-
-    pub(super) fn has_port_forward(&self) -> bool {
-        self.forwards.lock().values().any(|forward| matches!(forward, Forward::Port(..)))
+    pub(super) fn sockets(&self) -> Vec<String> {
+        let path =
+            |forward: &Forward| if let Forward::Socket(path) = forward { Some(path.clone()) } else { None };
+        self.forwards.lock().values().filter_map(path).collect()
     }
 
     pub(super) fn oldest_stream(&self) -> Option<Duration> {
@@ -196,6 +195,7 @@ impl Channels {
         };
         let sending = async {
             let queued = async {
+                let _counted = self.sending.raise();
                 while let Some(data) = to_send.recv().await {
                     // Not counted ahead, as on our own links: one channel's shut window would stop the rest.
                     link.wire.admit(0).await;
@@ -203,7 +203,16 @@ impl Channels {
                 }
                 Some(())
             };
-            aborted.run_until_cancelled(queued).await;
+            // An origin that never reads a departed visitor's last bytes must not keep the channel.
+            let stalled = async {
+                spool.abandoned.cancelled().await;
+                tokio::time::sleep(self.server.settings.common.waits.stall_timeout).await;
+            };
+            tokio::select! {
+                _ = queued => {}
+                () = aborted.cancelled() => {}
+                () = stalled => {}
+            }
             let _ = writer.eof().await;
             spool.abandoned.cancelled().await;
             tokio::time::sleep(if aborted.is_cancelled() { CLOSE_AFTER_ABANDONING } else { CLOSE_AFTER_END })

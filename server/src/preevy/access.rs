@@ -1,0 +1,155 @@
+//! Private tunnels: a visitor needs a token that the tunnel's own key has signed, or the cookie for one.
+
+use bytes::Bytes;
+use http::header::{ACCEPT, AUTHORIZATION, UPGRADE, USER_AGENT, WWW_AUTHENTICATE};
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, StatusCode};
+use jsonwebtoken::{Algorithm, DecodingKey, Validation};
+use russh::keys::EcdsaCurve;
+use serde_json::{Value, json};
+use tealway_shared::keys::PublicKey;
+
+use super::identity::{self, Jwk};
+use super::pages::{self, JSON, TEXT};
+use super::{Preevy, header, session};
+use crate::edge::errors::Failure;
+use crate::routes::Binding;
+
+const BASIC_USER: &str = "x-preevy-profile-key:";
+const TOKEN_COOKIE: &str = "preevy-saas-jwt";
+/// In a link with a password. A browser sends that only once it has been challenged.
+const BASIC_HINT: &str = "_preevy_auth_hint=basic";
+const BROWSERS: [&str; 6] = ["chrome", "firefox", "safari", "opera", "msie", "trident"];
+
+/// The key that a tunnel belongs to.
+pub struct Owner {
+    pub thumbprint: String,
+    key: PublicKey,
+}
+
+/// A token that has been verified.
+pub struct Pass {
+    pub expiry: Option<u64>,
+    carrier: Carrier,
+}
+
+pub enum Denial {
+    /// No token, or one from another issuer.
+    Stranger,
+    Invalid,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Carrier {
+    Bearer,
+    Basic,
+    Cookie,
+}
+
+impl Preevy {
+    /// Judges a request for a binding that has `policy.owner_token`. `Ok(true)` strips `Authorization`.
+    pub fn admit(&self, binding: &Binding, _host: &str, head: &Parts) -> Result<bool, Failure> {
+        // A browser sends no credentials with a CORS preflight.
+        if head.method == Method::OPTIONS {
+            return Ok(false);
+        }
+        let owner = binding.tunnel.policy.owner_token.as_deref().and_then(Owner::of);
+        let owner = owner.ok_or(Failure::Forbidden)?;
+        if self.sessions.is_valid(&head.headers, &owner.thumbprint) {
+            return Ok(false);
+        }
+        let is_hinted = head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair == BASIC_HINT));
+        let response = match owner.verify(head) {
+            Ok(pass) if pass.carrier == Carrier::Bearer || !is_browsing(head) => {
+                return Ok(pass.carrier != Carrier::Cookie);
+            }
+            Ok(pass) => {
+                let mut response = self.to_login(binding, head);
+                self.sessions.begin(response.headers_mut(), &owner.thumbprint, pass.expiry);
+                response
+            }
+            Err(Denial::Stranger) if !is_hinted => self.to_login(binding, head),
+            Err(_) => {
+                let mut response = refusal(head, StatusCode::UNAUTHORIZED, "Unauthorized");
+                let challenge = HeaderValue::from_static(r#"Basic realm="Secure Area""#);
+                response.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+                response
+            }
+        };
+        Err(Failure::Answered(Box::new(response)))
+    }
+
+    fn to_login(&self, binding: &Binding, head: &Parts) -> Response<Bytes> {
+        let mut back = format!("/{}", head.uri.path().trim_start_matches(['/', '\\']));
+        let pairs = head.uri.query().into_iter().flat_map(|query| query.split('&'));
+        for (index, pair) in pairs.filter(|pair| *pair != BASIC_HINT).enumerate() {
+            back.extend([if index == 0 { "?" } else { "&" }, pair]);
+        }
+        let query = url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs([("env", Self::label_of(binding)), ("returnPath", &back)])
+            .finish();
+        let login = format!("{}/login?{query}", self.base.url_of(&self.host_of("auth")));
+        pages::located(refusal(head, StatusCode::TEMPORARY_REDIRECT, "Redirected"), &login)
+    }
+}
+
+impl Owner {
+    /// From a line as in `authorized_keys`.
+    pub fn of(line: &str) -> Option<Self> {
+        let key = PublicKey::from_openssh(line).ok()?;
+        Some(Self { thumbprint: identity::thumbprint(&key)?, key })
+    }
+
+    pub fn verify(&self, head: &Parts) -> Result<Pass, Denial> {
+        let (carrier, token) = token_of(head).ok_or(Denial::Stranger)?;
+        let claimed: Value =
+            jsonwebtoken::dangerous::insecure_decode_claims(&token).map_err(|_| Denial::Invalid)?;
+        if claimed["iss"] != format!("preevy://{}", self.thumbprint) {
+            return Err(Denial::Stranger);
+        }
+        // The key settles the algorithm. The token's own word on that is never taken.
+        let (algorithm, key) = match Jwk::of(&self.key).ok_or(Denial::Invalid)? {
+            Jwk::Ed25519 { x } => (Algorithm::EdDSA, DecodingKey::from_ed_components(&x)),
+            Jwk::Rsa { n, e } => (Algorithm::RS256, DecodingKey::from_rsa_components(&n, &e)),
+            Jwk::Ecdsa { curve, x, y } => (
+                if curve == EcdsaCurve::NistP256 { Algorithm::ES256 } else { Algorithm::ES384 },
+                DecodingKey::from_ec_components(&x, &y),
+            ),
+        };
+        let mut rules = Validation::new(algorithm);
+        rules.required_spec_claims.clear();
+        (rules.leeway, rules.validate_nbf, rules.validate_aud) = (0, true, false);
+        let verified = key.and_then(|key| jsonwebtoken::decode::<Value>(&token, &key, &rules));
+        let claims = verified.map_err(|_| Denial::Invalid)?.claims;
+        Ok(Pass { expiry: claims["exp"].as_f64().map(|seconds| seconds as u64), carrier })
+    }
+}
+
+fn token_of(head: &Parts) -> Option<(Carrier, String)> {
+    let from_header = || {
+        let (scheme, credential) = header(&head.headers, AUTHORIZATION).split_once(' ')?;
+        if scheme.eq_ignore_ascii_case("bearer") {
+            return Some((Carrier::Bearer, credential.trim().to_owned()));
+        }
+        let pair = data_encoding::BASE64.decode(credential.trim().as_bytes()).ok()?;
+        let token = str::from_utf8(&pair).ok()?.strip_prefix(BASIC_USER)?;
+        scheme.eq_ignore_ascii_case("basic").then(|| (Carrier::Basic, token.to_owned()))
+    };
+    from_header()
+        .or_else(|| Some((Carrier::Cookie, session::cookie(&head.headers, TOKEN_COOKIE)?.to_owned())))
+}
+
+fn is_browsing(head: &Parts) -> bool {
+    let agent = header(&head.headers, USER_AGENT).to_ascii_lowercase();
+    head.method == Method::GET
+        && !head.headers.contains_key(UPGRADE)
+        && BROWSERS.iter().any(|browser| agent.contains(browser))
+}
+
+fn refusal(head: &Parts, status: StatusCode, message: &str) -> Response<Bytes> {
+    if header(&head.headers, ACCEPT).contains("json") {
+        pages::page(status, JSON, json!({ "message": message }).to_string())
+    } else {
+        pages::page(status, TEXT, message.to_owned())
+    }
+}

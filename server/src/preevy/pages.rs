@@ -1,0 +1,109 @@
+//! The server's own routes: health, the browser login, and a key's list of tunnels.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION};
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, StatusCode};
+use serde_json::{Value, json};
+
+use super::access::Owner;
+use super::{Details, Preevy};
+use crate::edge::body::{self, Body};
+use crate::state::Server;
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json; charset=utf-8";
+
+type Answer = Result<Response<Bytes>, (StatusCode, &'static str)>;
+
+const UNAUTHORIZED: (StatusCode, &str) =
+    (StatusCode::UNAUTHORIZED, "This tunnel is private. Open the link that `preevy urls` prints.");
+
+impl Preevy {
+    /// Answers a request for one of the server's own hosts.
+    pub fn intercept(&self, server: &Server, host: &str, head: &Parts) -> Option<Response<Body>> {
+        // Probes and load balancers ask by address.
+        let is_own = matches!(host.strip_suffix(self.base.domain.as_str()), Some("" | "auth." | "api."))
+            || host == "localhost"
+            || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok();
+        if !is_own || server.routes.get(host).is_some() {
+            return None;
+        }
+        let path: Vec<_> = head.uri.path().split('/').filter(|part| !part.is_empty()).collect();
+        let answer = match (&head.method, path.as_slice()) {
+            (&Method::GET | &Method::HEAD, ["healthz"]) => Ok(page(StatusCode::OK, TEXT, "OK".into())),
+            (&Method::GET, ["login"]) => self.login(server, head),
+            (&Method::GET, ["profiles", thumbprint, "tunnels"]) => {
+                list(server, &thumbprint.replace("%3A", ":").replace("%3a", ":"), head)
+            }
+            _ => Err((StatusCode::NOT_FOUND, "There is no such page.")),
+        };
+        let response = answer.unwrap_or_else(|(status, message)| {
+            let (code, error) = (status.as_u16(), status.canonical_reason());
+            page(status, JSON, json!({ "statusCode": code, "error": error, "message": message }).to_string())
+        });
+        Some(response.map(body::full))
+    }
+
+    fn login(&self, server: &Server, head: &Parts) -> Answer {
+        let parameter = |wanted: &str| {
+            let mut pairs = url::form_urlencoded::parse(head.uri.query()?.as_bytes());
+            pairs.find(|(name, _)| name == wanted).map(|(_, value)| value.into_owned())
+        };
+        let label = parameter("env").ok_or((StatusCode::BAD_REQUEST, "env must name a tunnel."))?;
+        let (host, path) = (self.host_of(&label.to_ascii_lowercase()), parameter("returnPath"));
+        let path = Some(path.as_deref().unwrap_or("/"))
+            .filter(|path| path.strip_prefix('/').is_some_and(|rest| !rest.starts_with(['/', '\\'])))
+            .ok_or((StatusCode::BAD_REQUEST, "returnPath must begin with one slash."))?;
+        let unknown = (StatusCode::NOT_FOUND, "No tunnel has this name.");
+        let route = server.routes.get(&host).ok_or(unknown)?;
+        let back = url::Url::parse(&(self.base.url_of(&host) + path)).map_err(|_| unknown)?;
+        let mut response = located(page(StatusCode::FOUND, TEXT, String::new()), back.as_str());
+        if route.bindings.is_empty() {
+            // Its client is reconnecting. The visitor waits at the tunnel, and is judged there.
+            return Ok(response);
+        }
+        let owner = route.bindings.iter().find_map(|binding| Owner::of(&Details::of(binding)?.key));
+        let owner = owner.ok_or(unknown)?;
+        if !self.sessions.is_valid(&head.headers, &owner.thumbprint) {
+            let pass = owner.verify(head).map_err(|_| UNAUTHORIZED)?;
+            self.sessions.begin(response.headers_mut(), &owner.thumbprint, pass.expiry);
+        }
+        Ok(response)
+    }
+}
+
+fn list(server: &Server, thumbprint: &str, head: &Parts) -> Answer {
+    let mut bindings = server.routes.all();
+    bindings.retain(|binding| Details::thumbprint_of(binding) == Some(thumbprint));
+    let owner = bindings.iter().find_map(|binding| Owner::of(&Details::of(binding)?.key));
+    let owner = owner.ok_or((StatusCode::NOT_FOUND, "This key has no tunnels."))?;
+    owner.verify(head).map_err(|_| (StatusCode::UNAUTHORIZED, "Send a token that this key has signed."))?;
+    // By label, because a tunnel is here once for each way to reach it.
+    let mut tunnels = BTreeMap::new();
+    for binding in &bindings {
+        let (details, label) = (Details::of(binding).unwrap_or_default(), Preevy::label_of(binding));
+        let access = if binding.tunnel.policy.owner_token.is_some() { "private" } else { "public" };
+        let mut entry = json!({ "envId": details.env_id, "hostname": label, "access": access });
+        if let Some(meta) = details.meta.and_then(|meta| serde_json::from_str(&meta).ok()) {
+            entry["meta"] = meta;
+        }
+        tunnels.insert(label, entry);
+    }
+    Ok(page(StatusCode::OK, JSON, Value::from_iter(tunnels.into_values()).to_string()))
+}
+
+pub fn page(status: StatusCode, content_type: &'static str, text: String) -> Response<Bytes> {
+    let mut response = Response::new(text.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+pub fn located(mut response: Response<Bytes>, url: &str) -> Response<Bytes> {
+    response.headers_mut().extend(HeaderValue::from_str(url).ok().map(|url| (LOCATION, url)));
+    response
+}

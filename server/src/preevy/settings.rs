@@ -1,0 +1,60 @@
+//! The flags of `--preevy`, and the environment of Preevy's own server.
+
+use std::path::Path;
+
+use tealway_shared::keys::KeySource;
+use tealway_shared::names::Domain;
+use tealway_shared::settings::Secret;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct PreevySettings {
+    /// Speak Preevy's tunnel protocol, and name tunnels as Preevy does
+    #[arg(long)]
+    pub preevy: bool,
+    /// Names under which TLS without ALPN is SSH [default: the public URL's domain]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "preevy")]
+    pub preevy_ssh_hostnames: Vec<Domain>,
+    /// Secrets for login cookies, with spaces between; the first signs [default: derived from the host key]
+    #[arg(long, value_name = "SECRETS", requires = "preevy")]
+    pub preevy_cookie_secrets: Option<Secret>,
+}
+
+/// The value that Preevy's own environment gives for a `TEALWAY_*` variable. Asked only under `--preevy`.
+pub fn environment(variable: &str) -> Option<String> {
+    let given = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+    // Only a server that is set up the way Preevy's is gets Preevy's defaults too.
+    let default = |value: &str| given("BASE_URL").map(|_| value.to_owned());
+    let default_file = |path: &str| default(path).filter(|path| Path::new(path).exists());
+    let tls = || {
+        let pem = |name: &str, path| given(name).or(given(&format!("{name}_FILE"))).or(default_file(path));
+        pem("TLS_CERT", "tls/cert.pem").zip(pem("TLS_KEY", "tls/key.pem"))
+    };
+    match variable {
+        "TEALWAY_PUBLIC_URL" => given("BASE_URL"),
+        "TEALWAY_HTTP" => given("PORT").or(default("3000")),
+        "TEALWAY_SSH" => given("SSH_PORT"),
+        "TEALWAY_HTTPS" => tls().map(|_| given("TLS_PORT").unwrap_or("8443".into())),
+        "TEALWAY_TLS_CERT" => tls().map(|(chain, _)| chain),
+        "TEALWAY_TLS_KEY" => tls().map(|(_, key)| key),
+        "TEALWAY_HOST_KEY" => (given("SSH_HOST_KEY").map(key_text))
+            .or(given("SSH_HOST_KEY_PATH"))
+            .or(default_file("ssh/ssh_host_key")),
+        "TEALWAY_PREEVY_SSH_HOSTNAMES" => given("SSH_HOSTNAMES"),
+        "TEALWAY_PREEVY_COOKIE_SECRETS" => given("COOKIE_SECRETS"),
+        _ => None,
+    }
+}
+
+pub(super) fn warn_of_unsupported() {
+    if std::env::var_os("SAAS_PUBLIC_KEY").is_some_and(|key| !key.is_empty()) {
+        tracing::warn!("SAAS_PUBLIC_KEY is ignored: only a tunnel's own key can sign its visitors' tokens");
+    }
+}
+
+/// A damaged key must still read as a key, and fail as one: as a path it would be logged, and created.
+fn key_text(value: String) -> String {
+    let base64: String = value.split_whitespace().collect();
+    let decoded = data_encoding::BASE64_NOPAD.decode(base64.trim_end_matches('=').as_bytes());
+    let text = decoded.map_or(value, |bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if KeySource::is_key_text(&text) { text } else { "PRIVATE KEY-----".into() }
+}
