@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -17,12 +18,13 @@ pub struct Lobby {
 #[derive(Default)]
 struct Seats {
     next: u64,
-    taken: BTreeMap<u64, CancellationToken>,
+    /// By when each may be evicted.
+    taken: BTreeMap<(Instant, u64), CancellationToken>,
 }
 
 /// A place in a lobby, given up when dropped.
 pub struct Seat {
-    number: u64,
+    number: (Instant, u64),
     evicted: CancellationToken,
     seats: Arc<Mutex<Seats>>,
 }
@@ -34,13 +36,26 @@ impl Lobby {
 
     /// Takes a seat. `evicted` is cancelled if it is needed for somebody newer.
     pub fn enter(&self, evicted: CancellationToken) -> Seat {
+        self.enter_with_grace(evicted, Duration::ZERO)
+    }
+
+    /// Takes a seat that is safe for `grace`, or is turned away if all the others are. A crowd whose work is
+    /// under way would otherwise evict each other in a ring, and none would finish.
+    pub fn enter_with_grace(&self, evicted: CancellationToken, grace: Duration) -> Seat {
         let mut seats = self.seats.lock();
-        if seats.taken.len() >= self.capacity {
+        let now = Instant::now();
+        let number = (now + grace, seats.next);
+        seats.next += 1;
+        if seats.taken.len() >= self.capacity
+            && seats.taken.keys().next().is_some_and(|(safe, _)| *safe <= now)
+        {
             seats.evict();
         }
-        let number = seats.next;
-        seats.next += 1;
-        seats.taken.insert(number, evicted.clone());
+        if seats.taken.len() < self.capacity {
+            seats.taken.insert(number, evicted.clone());
+        } else {
+            evicted.cancel();
+        }
         Seat { number, evicted, seats: self.seats.clone() }
     }
 
@@ -88,5 +103,15 @@ mod tests {
         drop(lobby.enter(tokens[0].clone()));
         let _seats: Vec<_> = tokens[1..].iter().map(|token| lobby.enter(token.clone())).collect();
         assert_eq!(tokens.map(|token| token.is_cancelled()), [false, true, false, false]);
+    }
+
+    #[test]
+    fn work_under_way_is_spared_and_the_newcomer_turned_away() {
+        let lobby = Lobby::new(2);
+        let tokens: [CancellationToken; 4] = Default::default();
+        let graces = [60, 0, 60, 60].map(Duration::from_secs);
+        let _seats: Vec<_> =
+            tokens.iter().zip(graces).map(|(t, grace)| lobby.enter_with_grace(t.clone(), grace)).collect();
+        assert_eq!(tokens.map(|token| token.is_cancelled()), [false, true, false, true]);
     }
 }

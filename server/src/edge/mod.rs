@@ -144,10 +144,7 @@ impl Arrival {
             Purpose::Http { h2, tls } => {
                 Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await
             }
-            Purpose::Ssh => {
-                drop(seat);
-                Box::pin(login::serve(server, pipe, addresses.remote)).await;
-            }
+            Purpose::Ssh => Box::pin(login::serve(server, pipe, addresses.remote, seat)).await?,
             Purpose::Raw(key) => {
                 drop(seat);
                 Box::pin(raw::serve(&server, &key, pipe, addresses)).await;

@@ -26,6 +26,8 @@ use crate::state::Server;
 const VERSION_LINE: &str = "SSH-2.0-tealway_link01";
 /// A client may wait for the server to speak first.
 const GREETING_WAIT: Duration = Duration::from_secs(1);
+/// For this long, a client that has greeted does not give way to a newer one.
+const LOGIN_GRACE: Duration = Duration::from_secs(10);
 
 /// What is shared by connections that have not become links.
 pub struct Logins {
@@ -103,19 +105,21 @@ impl Logins {
         self.everyone.thin_out()
     }
 
-    fn enter(&self, address: IpAddr, evicted: &CancellationToken) -> Seats<'_> {
+    /// `None` if it is turned away.
+    fn enter(&self, address: IpAddr, evicted: &CancellationToken, grace: Duration) -> Option<Seats<'_>> {
         // One IPv6 host commonly has a whole /64.
         let address = match address {
             IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() >> 64 << 64).into(),
             v4 => v4,
         };
+        let mut seats = Seats { logins: self, address, seats: Vec::new() };
         let mut by_address = self.by_address.lock();
         let own = by_address.entry(address).or_insert_with(|| Lobby::new(self.most_by_address));
-        Seats {
-            logins: self,
-            address,
-            seats: vec![own.enter(evicted.clone()), self.everyone.enter(evicted.clone())],
+        for lobby in [&*own, &self.everyone].into_iter().take_while(|_| !evicted.is_cancelled()) {
+            seats.seats.push(lobby.enter_with_grace(evicted.clone(), grace));
         }
+        drop(by_address);
+        Some(seats).filter(|_| !evicted.is_cancelled())
     }
 
     /// An agent gets a key that it has pinned, so that a rotation locks nobody out.
@@ -137,36 +141,41 @@ impl Drop for Seats<'_> {
     }
 }
 
-/// Runs an SSH connection to its end.
-pub async fn serve(server: Arc<Server>, mut pipe: BoxPipe, remote: SocketAddr) {
-    let (evicted, settled) = (CancellationToken::new(), CancellationToken::new());
-    let seats = server.logins.enter(remote.ip(), &evicted);
+/// Runs an SSH connection to its end. It keeps the seat that it came with until it has greeted.
+pub async fn serve(server: Arc<Server>, mut pipe: BoxPipe, remote: SocketAddr, seat: Seat) -> Option<()> {
+    let (evicted, settled) = (seat.evicted().clone(), CancellationToken::new());
+    let mut first = BytesMut::new();
+    let reading = async {
+        while first.len() < MAX_LINE && !first.contains(&b'\n') {
+            first.extend_from_slice(&pipe::recv(&mut pipe).await.ok()??);
+        }
+        Some(())
+    };
+    evicted.run_until_cancelled(tokio::time::timeout(GREETING_WAIT, reading)).await?.unwrap_or(Some(()))?;
+    drop(seat);
+    let grace =
+        if first.starts_with(b"SSH-") && first.contains(&b'\n') { LOGIN_GRACE } else { Duration::ZERO };
+    let seats = server.logins.enter(remote.ip(), &evicted, grace)?;
+
+    let config = server.logins.config_for(Greeting::parse(&first));
+    let (wire, socket) = Wire::over(Box::new(Rewound::new(first.freeze(), pipe)));
+    let handler =
+        Handler::new(Login { server: server.clone(), wire: wire.clone(), remote, settled: settled.clone() });
+    let running = async {
+        let (_, session) = Box::pin(russh::server::start_stream(config, socket, handler)).await?;
+        Ok::<_, russh::Error>(Box::pin(session))
+    };
+    let running = async { running.await?.await };
     let overdue = async {
         let deadline = tokio::time::timeout(server.settings.common.waits.login_timeout, evicted.cancelled());
         if settled.run_until_cancelled(deadline).await.is_none() {
             drop(seats);
-            std::future::pending::<()>().await;
+            wire.closed().cancelled().await;
         }
     };
-    let running = async {
-        let mut first = BytesMut::new();
-        let reading = async {
-            while first.len() < MAX_LINE && !first.contains(&b'\n') {
-                first.extend_from_slice(&pipe::recv(&mut pipe).await.ok()??);
-            }
-            Some(())
-        };
-        tokio::time::timeout(GREETING_WAIT, reading).await.unwrap_or(Some(()))?;
-        let config = server.logins.config_for(Greeting::parse(&first));
-        let (wire, socket) = Wire::over(Box::new(Rewound::new(first.freeze(), pipe)));
-        let login = Login { server: server.clone(), wire: wire.clone(), remote, settled: settled.clone() };
-        let handler = Handler::new(login);
-        let session =
-            async { Box::pin(Box::pin(russh::server::start_stream(config, socket, handler)).await?.1).await };
-        wire.closed().run_until_cancelled(session).await
-    };
     tokio::select! {
-        () = overdue => tracing::debug!(%remote, "a connection did not log in"),
+        () = overdue => tracing::debug!(%remote, "closed an SSH connection"),
         outcome = running => tracing::debug!(%remote, ?outcome, "an SSH connection ended"),
     }
+    Some(())
 }
