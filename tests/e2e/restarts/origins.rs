@@ -149,6 +149,28 @@ async fn a_unix_socket_is_an_origin_and_is_waited_for() {
 }
 
 #[tokio::test]
+async fn requests_do_not_wait_for_silent_dns_when_the_origins_address_is_known() {
+    let (site, origin) = (Site::new().await, Origin::start().await);
+    site.dns.add_address("app.test", origin.address.ip());
+    let server = site.server("blue").start().await;
+    let _agent = site.agent().tunnel("web", format!("app.test:{}", origin.address.port())).start().await;
+    let visitor = server.visit(site.host("web"));
+    visitor.post("/", "x").await.echo();
+
+    // A lookup that hangs asks again each second, so some request must fit between two of its queries.
+    site.dns.fail_name("app.test", DnsFault::Silence);
+    let (asked, mut slowest) = (site.dns.queries("app.test"), 0);
+    until("a lookup has hung for a while", async || {
+        let before = site.dns.queries("app.test");
+        visitor.post("/", "x").await.echo();
+        slowest = slowest.max(site.dns.queries("app.test") - before);
+        site.dns.queries("app.test") >= asked + 8
+    })
+    .await;
+    println!("measured: slowest {slowest}");
+}
+
+#[tokio::test]
 #[ignore = "needs Linux, where all of 127/8 is loopback"]
 async fn a_name_with_several_addresses_is_followed_and_fails_over() {
     let (site, ledger, port) = (Site::new().await, Ledger::default(), free_address().port());

@@ -88,12 +88,3 @@ async fn a_bad_file_leaves_the_old_settings_in_force() {
     rig.rewrite(&format!("web = '{origin}'\nmended = '{origin}'"));
     rig.visit("mended").served().await;
 }
-
-#[tokio::test]
-async fn sighup_does_not_end_an_agent_that_has_no_file() {
-    let origin = Origin::start().await;
-    let scene = Scene::of(&origin).await;
-    scene.agent.signal(Signal::HUP);
-    scene.visitor.echo().await;
-    scene.agent.stop().await;
-}

@@ -53,7 +53,7 @@ async fn a_wrong_agent_setting_is_named_with_its_cause_and_mend() {
         (&[&format!("my_{web}")], &["my_web", "use letters"]),
         (&["web=70000"], &["web", "65535"]),
         (&["web="], &["web"]),
-        (&["web=ftp://files.test:21"], &["web", "ftp"]),
+        (&["web=ftp://files.test:21"], &["web", "scheme", "https"]),
         (&[&web, &web], &["web", "twice"]),
         (&[&misspelt], &["basic-atuh", "basic-auth"]),
         (&[&web, "--host-key", "abc"], &["--host-key", "SHA256:"]),

@@ -6,25 +6,26 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::*;
 
-/// Checks both forms of an error, and that its words point at `culprit`.
+/// Checks both forms of an error, and that it blames `culprit`.
 async fn assert_page(visitor: &Visitor, path: &str, error: (u16, &str), culprit: &str) {
     let page = visitor.with("accept", "text/html,application/xhtml+xml,*/*;q=0.8").get(path).await;
     assert_eq!(page.error(), error);
     assert!(page.header("content-type").unwrap().starts_with("text/html"), "{page:?}");
-    assert!(page.text().to_lowercase().contains(culprit), "{}", page.text());
     assert!(page.header("cache-control").is_some_and(|value| value.contains("no-store")), "{page:?}");
 
     let json = visitor.with("accept", "application/json").get(path).await;
     assert_eq!(json.error(), error);
     assert!(json.header("content-type").unwrap().starts_with("application/json"), "{json:?}");
-    assert!(serde_json::from_slice::<serde_json::Value>(&json.body).unwrap().to_string().contains(error.1));
+    let fields: serde_json::Value = serde_json::from_slice(&json.body).unwrap();
+    assert_eq!((&fields["error"], &fields["culprit"]), (&error.1.into(), &culprit.into()));
+    assert!(page.text().contains(fields["message"].as_str().unwrap()), "{}", page.text());
 }
 
 #[tokio::test]
 async fn an_unknown_name_is_404_and_stays_text() {
     let site = Site::new().await;
     let server = site.server("blue").args(["--tunnel-wait", "0s"]).start().await;
-    assert_page(&server.visit(site.host("web")), "/", (404, "unknown-name"), "tunnel").await;
+    assert_page(&server.visit(site.host("web")), "/", (404, "unknown-name"), "visitor").await;
 
     let mut socket = server.visit("<script>x</script>").raw("GET /<img>", "Connection: close\r\n").await;
     let reply = read_to_end(&mut socket).await.unwrap();

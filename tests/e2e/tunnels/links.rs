@@ -56,6 +56,22 @@ async fn both_ends_notice_a_dead_link_and_keep_a_slow_one() {
     tokio::join!(dead(false), dead(true), slow);
 }
 
+/// A link that is full of an upload answers pings late, which must not starve other requests.
+#[tokio::test]
+async fn requests_get_through_a_link_that_an_upload_has_filled() {
+    let origin = Origin::start().await;
+    let (scene, network) = Scene::over_network(&origin, |network| network.buffers(64 << 10)).await;
+    network.throttle(60_000);
+    let _upload = scene.visitor.begin(scene.visitor.request("POST", "/", body(pattern(0, 16 << 20))));
+    origin.has_seen(1).await;
+    until("the link is full", async || network.most_carried() > 200_000).await;
+
+    let mut chunked = scene.visitor.raw("POST /", "Transfer-Encoding: chunked\r\n\r\n0\r\n").await;
+    scene.visitor.echo().await;
+    let head = read_head(&mut chunked).await;
+    assert!(head.starts_with("HTTP/1.1 200"), "{head}");
+}
+
 /// Banner, key exchange, login and registration each take up a part of a new link's bytes.
 #[tokio::test]
 async fn an_agent_recovers_from_a_failure_or_a_hang_at_any_step() {

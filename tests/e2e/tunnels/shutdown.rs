@@ -83,7 +83,8 @@ async fn the_deadline_and_ctrl_c_end_streams_and_they_do_not_look_complete() {
         server.signal(signal);
         assert!(server.exited().await.code().is_some());
         assert!(began.elapsed() >= secs(1));
-        assert!(download.finish().await.is_err() && read_to_end(&mut socket).await.is_err());
+        assert!(download.finish().await.is_err());
+        assert!(read_to_end(&mut socket).await.is_err(), "an upgraded stream ended cleanly");
     };
     tokio::join!(end(Signal::TERM, &["--drain-timeout", "1s"]), end(Signal::INT, &[]));
 }
