@@ -157,17 +157,14 @@ async fn requests_do_not_wait_for_silent_dns_when_the_origins_address_is_known()
     let visitor = server.visit(site.host("web"));
     visitor.post("/", "x").await.echo();
 
-    // A lookup that hangs asks again each second, so some request must fit between two of its queries.
     site.dns.fail_name("app.test", DnsFault::Silence);
-    let (asked, mut slowest) = (site.dns.queries("app.test"), 0);
-    until("a lookup has hung for a while", async || {
-        let before = site.dns.queries("app.test");
+    until("a request is answered while the lookup still goes on", async || {
         visitor.post("/", "x").await.echo();
-        slowest = slowest.max(site.dns.queries("app.test") - before);
-        site.dns.queries("app.test") >= asked + 8
+        let asked = site.dns.queries("app.test");
+        sleep(millis(1200)).await;
+        site.dns.queries("app.test") > asked
     })
     .await;
-    println!("measured: slowest {slowest}");
 }
 
 #[tokio::test]
