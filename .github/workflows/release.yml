@@ -1,0 +1,109 @@
+# A tag such as v1.2.3 publishes binaries, an image and the chart.
+name: release
+
+on:
+  push:
+    tags: ["v[0-9]+.[0-9]+.[0-9]+*"]
+
+permissions:
+  contents: read
+
+env:
+  TEALWAY_COMMIT: ${{ github.sha }}
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - name: The tag, the crates and the chart have one version
+        run: |
+          version=${GITHUB_REF_NAME#v}
+          grep -Fx "version = \"$version\"" Cargo.toml
+          grep -Fx "version: $version" k8s/chart/Chart.yaml
+          grep -Fx "appVersion: $version" k8s/chart/Chart.yaml
+      - run: rustup default stable && rustup update stable
+      - run: cargo test --locked
+
+  binary:
+    needs: check
+    strategy:
+      matrix:
+        include:
+          # The oldest runners, so that the binaries need no newer C library than they must.
+          - {runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu}
+          - {runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu}
+          - {runner: macos-latest, target: aarch64-apple-darwin}
+    runs-on: ${{ matrix.runner }}
+    env:
+      NAME: tealway-${{ github.ref_name }}-${{ matrix.target }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup default stable && rustup update stable
+      - run: cargo build --release --locked --bin tealway
+      - run: target/release/tealway demo --once
+      - name: Pack
+        run: |
+          mkdir -p "$NAME/completions"
+          cp target/release/tealway README.md LICENSE dist/*.service "$NAME"
+          for shell in bash zsh fish; do
+            target/release/tealway completions "$shell" > "$NAME/completions/tealway.$shell"
+          done
+          tar -czf "$NAME.tar.gz" "$NAME"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.target }}
+          path: tealway-*.tar.gz
+
+  image:
+    needs: check
+    strategy:
+      matrix:
+        include:
+          - {runner: ubuntu-24.04, arch: amd64}
+          - {runner: ubuntu-24.04-arm, arch: arm64}
+    runs-on: ${{ matrix.runner }}
+    permissions:
+      contents: read
+      packages: write
+    env:
+      ARCH: ${{ matrix.arch }}
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+      - name: Build and push
+        run: |
+          image=ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$ARCH
+          docker build --build-arg TEALWAY_COMMIT --tag "$image" .
+          docker run --rm "$image" --version
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
+          docker push "$image"
+
+  publish:
+    needs: [binary, image]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+      packages: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: assets
+          merge-multiple: true
+      - name: One image for both processors, and a chart that uses it
+        run: |
+          version=${GITHUB_REF_NAME#v} image=ghcr.io/${GITHUB_REPOSITORY,,}
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
+          docker buildx imagetools create --tag "$image:$version" "$image:$version-amd64" "$image:$version-arm64"
+          sed -i "s|^  repository: tealway$|  repository: $image|" k8s/chart/values.yaml
+          grep -Fx "  repository: $image" k8s/chart/values.yaml
+          helm package k8s/chart --destination assets
+          helm push "assets/tealway-$version.tgz" "oci://ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
+      - name: Release
+        working-directory: assets
+        run: |
+          sha256sum tealway-* > SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*
