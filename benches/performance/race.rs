@@ -1,0 +1,219 @@
+//! The race: wrk against each tunnel in turn, round after round, to one origin.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde::Deserialize;
+
+use crate::contenders::{Contender, Entrant};
+use crate::process::{Process, cpu, output, program, proportional_kib};
+use crate::report::{MIB, figure, median, table};
+use crate::site::{LARGE, POSTED, SMALL, Site};
+use crate::visitor::Route;
+
+/// It defines no `response`, which would slow wrk down.
+const SUMMARY: &str = r#"
+function done(summary, latency)
+  local e = summary.errors
+  print(string.format('{"micros":%d,"requests":%d,"bytes":%d,"errors":%d,"p50":%d,"p99":%d}',
+    summary.duration, summary.requests, summary.bytes, e.connect + e.read + e.write + e.status + e.timeout,
+    latency:percentile(50), latency:percentile(99)))
+end
+"#;
+
+#[derive(Default, clap::Args)]
+pub struct Options {
+    /// Who runs [default: all]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Entrant>,
+    /// Which loads [default: all]
+    #[arg(long, value_delimiter = ',')]
+    load: Vec<Load>,
+    /// [default: 5, or 1 if quick]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// The length of one run [default: 3, or 1 if quick]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Load {
+    KeptAlive,
+    New,
+    Download,
+    Post,
+    RawKeptAlive,
+    RawNew,
+    RawDownload,
+}
+
+impl Load {
+    fn title(self) -> &'static str {
+        match self {
+            Self::KeptAlive => "100-byte replies, 64 kept-alive connections",
+            Self::New => "A new connection for each request, 32 at once",
+            Self::Download => "16 MiB downloads, 4 at once",
+            Self::Post => "256-byte POSTs, 64 kept-alive connections",
+            Self::RawKeptAlive => "Raw TCP: 100-byte replies, 64 kept-alive connections",
+            Self::RawNew => "Raw TCP: a new connection for each request, 32 at once",
+            Self::RawDownload => "Raw TCP: 16 MiB downloads, 4 at once",
+        }
+    }
+
+    fn is_raw(self) -> bool {
+        matches!(self, Self::RawKeptAlive | Self::RawNew | Self::RawDownload)
+    }
+
+    fn is_bulk(self) -> bool {
+        matches!(self, Self::Download | Self::RawDownload)
+    }
+
+    fn arguments(self) -> &'static [&'static str] {
+        match self {
+            Self::KeptAlive | Self::RawKeptAlive | Self::Post => &["-c64"],
+            Self::New | Self::RawNew => &["-c32", "-HConnection: close"],
+            Self::Download | Self::RawDownload => &["-c4"],
+        }
+    }
+}
+
+/// One row of a load's table.
+struct Lane<'a> {
+    name: String,
+    entrant: Entrant,
+    route: &'a Route,
+    public_end: Vec<&'a Process>,
+    origin_end: Vec<&'a Process>,
+    runs: Vec<Run>,
+}
+
+struct Run {
+    /// Requests or MiB a second.
+    rate: f64,
+    p50_ms: f64,
+    p99_ms: f64,
+    /// At the public end and at the origin's: microseconds for a request, or seconds for a GiB.
+    cpu: [f64; 2],
+    memory_mib: f64,
+}
+
+#[derive(Deserialize)]
+struct Summary {
+    micros: f64,
+    requests: f64,
+    bytes: f64,
+    errors: u64,
+    p50: f64,
+    p99: f64,
+}
+
+pub async fn run(options: &Options, quick: bool) -> Result<()> {
+    let rounds = options.rounds.unwrap_or(if quick { 1 } else { 5 });
+    let seconds = options.seconds.unwrap_or(if quick { 1 } else { 3 });
+    println!(
+        "## The race\n\nMedians of {rounds} × {seconds} s. CPU is the public end's + the origin's end's.\n"
+    );
+    let site = Site::new().await?;
+    let mut contenders = Vec::new();
+    for entrant in or_all(&options.only) {
+        contenders.push(entrant.start(&site, &Ok).await?);
+    }
+    for &load in or_all(&options.load) {
+        let mut lanes: Vec<_> = contenders.iter().flat_map(|contender| lanes(contender, load)).collect();
+        for round in 0..rounds as usize {
+            // Each round begins with another, so that none always follows the same one.
+            for turn in 0..lanes.len() {
+                let at = (round + turn) % lanes.len();
+                let lane = &mut lanes[at];
+                let run = measure(&site, lane, load, seconds).await;
+                lane.runs
+                    .push(run.with_context(|| format!("the race is void: {}, {}", lane.name, load.title()))?);
+            }
+        }
+        print(load, &lanes);
+    }
+    Ok(())
+}
+
+fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
+    if chosen.is_empty() { T::value_variants() } else { chosen }
+}
+
+fn lanes(contender: &Contender, load: Load) -> Vec<Lane<'_>> {
+    let front = contender.front.as_ref().filter(|_| !load.is_raw());
+    let lane = |suffix, route| Lane {
+        name: format!("{}{suffix}", contender.entrant.name()),
+        entrant: contender.entrant,
+        route,
+        public_end: contender.server.iter().chain(front).collect(),
+        origin_end: contender.client.iter().collect(),
+        runs: Vec::new(),
+    };
+    let route = if load.is_raw() { &contender.raw } else { &contender.http };
+    let reusing = contender.reusing.iter().filter(|_| load == Load::Post);
+    let first = lane(if front.is_some() { " + nginx" } else { "" }, route);
+    [first].into_iter().chain(reusing.map(|route| lane(" with `reuse`", route))).collect()
+}
+
+async fn measure(site: &Site, lane: &Lane<'_>, load: Load, seconds: u32) -> Result<Run> {
+    let page = if load.is_bulk() { LARGE } else { SMALL };
+    lane.route.connect().await?.get(page).await?;
+    let mut script = SUMMARY.to_owned();
+    if load == Load::Post {
+        script += &format!("wrk.method = 'POST'\nwrk.body = '{}'\n", str::from_utf8(&POSTED)?);
+    }
+    let mut wrk = program("wrk")?;
+    wrk.args(["-t1", "--timeout=10s", &format!("-d{seconds}s"), &format!("-HHost: {}", lane.route.host)]);
+    wrk.args(load.arguments()).arg("-s").arg(site.write("wrk.lua", script)?);
+    wrk.arg(format!("http://{}{}", lane.route.address, page.path));
+
+    let ends: [Vec<u32>; 2] = [&lane.public_end, &lane.origin_end]
+        .map(|end| end.iter().flat_map(|process| process.family()).collect());
+    let before = [cpu(&ends[0])?, cpu(&ends[1])?];
+    let memory = async {
+        tokio::time::sleep(Duration::from_secs(seconds.into()).mul_f64(0.8)).await;
+        proportional_kib(&ends.concat())
+    };
+    let (text, memory_kib) = tokio::try_join!(output(wrk), memory)?;
+    let spent = [cpu(&ends[0])? - before[0], cpu(&ends[1])? - before[1]];
+
+    let summary = text.lines().find_map(|line| serde_json::from_str::<Summary>(line).ok());
+    let summary = summary.filter(|summary| summary.errors == 0).with_context(|| text.clone())?;
+    ensure!(summary.requests > 0.0 && summary.bytes >= summary.requests * page.bytes as f64, "{text}");
+    let (done, cpu_unit) =
+        if load.is_bulk() { (summary.bytes / MIB, 1024.0) } else { (summary.requests, 1e6) };
+    Ok(Run {
+        rate: done / summary.micros * 1e6,
+        p50_ms: summary.p50 / 1e3,
+        p99_ms: summary.p99 / 1e3,
+        cpu: spent.map(|seconds| seconds / done * cpu_unit),
+        memory_mib: memory_kib / 1024.0,
+    })
+}
+
+fn print(load: Load, lanes: &[Lane]) {
+    let rate = |lane: &Lane| median(lane.runs.iter().map(|run| run.rate));
+    let peers = lanes.iter().filter(|lane| matches!(lane.entrant, Entrant::Openssh | Entrant::Rathole));
+    let best_peer = peers.map(rate).reduce(f64::max);
+    let row = |lane: &Lane| {
+        let of = |field: fn(&Run) -> f64| figure(median(lane.runs.iter().map(field)));
+        let if_tunnel = |text| if lane.entrant == Entrant::Origin { String::new() } else { text };
+        let rates = || lane.runs.iter().map(|run| run.rate);
+        let (least, most) = (rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max));
+        vec![
+            lane.name.clone(),
+            figure(rate(lane)),
+            format!("{}–{}", figure(least), figure(most)),
+            if_tunnel(best_peer.map(|best| format!("{:.2}", rate(lane) / best)).unwrap_or_default()),
+            of(|run| run.p50_ms),
+            of(|run| run.p99_ms),
+            if_tunnel(format!("{} + {}", of(|run| run.cpu[0]), of(|run| run.cpu[1]))),
+            if_tunnel(of(|run| run.memory_mib)),
+        ]
+    };
+    let (rate, cpu) = if load.is_bulk() { ("MiB/s", "CPU s/GiB") } else { ("requests/s", "CPU µs/request") };
+    let head = [load.title(), rate, "range", "× better peer", "p50 ms", "p99 ms", cpu, "MiB"];
+    table(&head, &lanes.iter().map(row).collect::<Vec<_>>());
+}

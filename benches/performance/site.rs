@@ -1,0 +1,162 @@
+//! What a benchmark's processes share: a folder, keys, the origin, and the binary under test.
+
+use std::fs::{self, File, Permissions};
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use tealway_shared::keys::{self, Fingerprint, PublicKey};
+use tempfile::TempDir;
+
+use crate::process::{Process, free_address, program};
+
+pub const SMALL: Page = Page { path: "/small", bytes: 100 };
+pub const LARGE: Page = Page { path: "/large", bytes: 16 << 20 };
+pub const HUGE: Page = Page { path: "/huge", bytes: 1 << 30 };
+/// The body of each POST.
+pub const POSTED: [u8; 256] = [b'p'; 256];
+
+const DOMAIN: &str = "t.test";
+
+#[derive(Clone, Copy)]
+pub struct Page {
+    pub path: &'static str,
+    pub bytes: u64,
+}
+
+pub struct Site {
+    pub origin: SocketAddr,
+    pub host_key: PublicKey,
+    pub agent_key: PublicKey,
+    _origin: Process,
+    folder: TempDir,
+}
+
+impl Site {
+    pub async fn new() -> Result<Self> {
+        // Not the system's temporary folder, where the pair may be forbidden to run its binaries.
+        let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?;
+        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        let key = |name| keys::load_or_create(&folder.path().join(name)).map(|key| key.public_key().clone());
+        let (host_key, agent_key) = (key("host_key")?, key("agent_key")?);
+
+        let root = folder.path().join("pages");
+        fs::create_dir(&root)?;
+        let mut large = vec![0; LARGE.bytes as usize];
+        fastrand::fill(&mut large);
+        fs::write(root.join("large"), large)?;
+        File::create(root.join("huge"))?.set_len(HUGE.bytes)?;
+        let (origin, small) = (free_address()?, "s".repeat(SMALL.bytes as usize));
+        let server = format!(
+            "server {{
+                listen {origin} backlog=4096;
+                root {root:?};
+                sendfile on;
+                location = /small {{ return 200 {small}; }}
+            }}"
+        );
+        let process = nginx(folder.path(), "1", &server, origin).await?;
+        Ok(Self { origin, host_key, agent_key, _origin: process, folder })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: String) -> Result<PathBuf> {
+        fs::write(self.path(name), text)?;
+        Ok(self.path(name))
+    }
+
+    pub fn start(&self, command: &mut Command) -> Result<Process> {
+        Process::start(command, self.folder())
+    }
+
+    /// Admits the agent's key, with these options, and the other keys.
+    pub fn authorize(&self, options: &str, others: impl IntoIterator<Item = PublicKey>) -> Result<()> {
+        let first = format!("{options} {}\n", keys::authorized_line(&self.agent_key));
+        let others: String = others.into_iter().map(|key| keys::authorized_line(&key) + "\n").collect();
+        self.write("authorized_keys", first.trim_start().to_owned() + &others).map(drop)
+    }
+
+    /// `tealway server` or `tealway pair`, with default settings but for its addresses and keys.
+    pub fn serving(&self, command: &str) -> Result<(Command, Ports)> {
+        let ports = Ports { http: free_address()?, ssh: free_address()?, admin: free_address()? };
+        let mut command = tealway(command);
+        command.arg(format!("--public-url=http://{DOMAIN}"));
+        for (flag, address) in [("http", ports.http), ("ssh", ports.ssh), ("admin", ports.admin)] {
+            command.arg(format!("--{flag}={address}"));
+        }
+        command.arg("--host-key").arg(self.path("host_key"));
+        command.arg("--authorized-keys").arg(self.path("authorized_keys"));
+        Ok((command, ports))
+    }
+
+    pub fn agent(&self, server: SocketAddr, tunnels: &[String]) -> Result<Process> {
+        let mut command = tealway("agent");
+        command.arg(format!("--server={server}"));
+        command.arg(format!("--host-key={}", Fingerprint::of(&self.host_key)));
+        command.arg("--key").arg(self.path("agent_key")).arg("--state-dir").arg(self.path("agent"));
+        self.start(command.args(tunnels))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub http: SocketAddr,
+    pub ssh: SocketAddr,
+    pub admin: SocketAddr,
+}
+
+/// The public host of a key's tunnel.
+pub fn host(tunnel: &str, key: &PublicKey) -> String {
+    format!("{tunnel}-{}.{DOMAIN}", keys::owner_of(key))
+}
+
+/// The binary under test, without any settings from the environment.
+pub fn tealway(argument: &str) -> Command {
+    let binary = std::env::var_os("TEALWAY").unwrap_or_else(|| env!("CARGO_BIN_EXE_tealway").into());
+    let mut command = Command::new(binary);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TEALWAY_"))
+    {
+        command.env_remove(name);
+    }
+    command.arg(argument);
+    command
+}
+
+/// nginx with no access log, and no limit on a connection's requests.
+pub async fn nginx(folder: &Path, workers: &str, http: &str, address: SocketAddr) -> Result<Process> {
+    let prefix = folder.join(format!("nginx-{}", address.port()));
+    fs::create_dir(&prefix)?;
+    // Started by root, its workers would become a user who cannot read the folder.
+    let user = if rustix::process::geteuid().is_root() { "user root;" } else { "" };
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
+    let temporary = temporary.map(|name| format!("{name}_temp_path {name};")).concat();
+    let config = format!(
+        "{user}
+        daemon off;
+        pid pid;
+        worker_processes {workers};
+        worker_rlimit_nofile 16384;
+        events {{ worker_connections 8192; }}
+        http {{
+            access_log off;
+            keepalive_requests 1000000000;
+            {temporary}
+            {http}
+        }}"
+    );
+    fs::write(prefix.join("nginx.conf"), config)?;
+    let mut command = program("nginx")?;
+    let process =
+        Process::start(command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&prefix), folder)?;
+    process.listens_on(address).await?;
+    Ok(process)
+}
