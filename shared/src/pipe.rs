@@ -113,10 +113,12 @@ pub fn drain_into(data: &mut Bytes, buffer: &mut ReadBuf<'_>) {
     }
 }
 
-/// Carries bytes both ways until both have ended. If either pipe breaks, both are aborted.
+/// Carries bytes both ways until both have ended. If either pipe breaks, or this is dropped, both are aborted.
 pub async fn splice(a: &mut (impl Pipe + ?Sized), b: &mut (impl Pipe + ?Sized)) -> io::Result<()> {
     let (mut there, mut back) = (Flow::default(), Flow::default());
+    let mut ends = Ends { a, b, whole: false };
     let outcome = std::future::poll_fn(|cx| {
+        let (a, b) = (&mut *ends.a, &mut *ends.b);
         if a.poll_cancelled(cx).is_ready() || b.poll_cancelled(cx).is_ready() {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
@@ -127,10 +129,23 @@ pub async fn splice(a: &mut (impl Pipe + ?Sized), b: &mut (impl Pipe + ?Sized)) 
         }
         Poll::Ready(there.fault.take().or(back.fault.take()).map_or(Ok(()), Err))
     });
-    outcome.await.inspect_err(|_| {
-        a.abort();
-        b.abort();
-    })
+    outcome.await.inspect(|()| ends.whole = true)
+}
+
+/// A process that exits drops its splices, which must not look like a clean end.
+struct Ends<'a, A: Pipe + ?Sized, B: Pipe + ?Sized> {
+    a: &'a mut A,
+    b: &'a mut B,
+    whole: bool,
+}
+
+impl<A: Pipe + ?Sized, B: Pipe + ?Sized> Drop for Ends<'_, A, B> {
+    fn drop(&mut self) {
+        if !self.whole {
+            self.a.abort();
+            self.b.abort();
+        }
+    }
 }
 
 /// One direction of a splice.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use tealway_shared::discovery::Resolver;
 use tealway_shared::net;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 
 use super::kubernetes::Service;
 use crate::spec::Place;
@@ -31,13 +33,23 @@ pub(super) struct Addresses {
 enum List {
     /// In order of preference.
     Fixed(Vec<SocketAddr>),
-    Name {
-        host: String,
-        port: u16,
-        resolver: Option<Box<Resolver>>,
-        last: tokio::sync::Mutex<Option<(Instant, Vec<SocketAddr>)>>,
-    },
+    Name(Arc<Name>),
     Service(Box<Service>),
+}
+
+struct Name {
+    host: String,
+    port: u16,
+    resolver: Option<Resolver>,
+    lookup: watch::Sender<Lookup>,
+}
+
+#[derive(Default)]
+struct Lookup {
+    running_since: Option<Instant>,
+    /// The last good answer, and when it was last tried for.
+    known: Option<(Vec<SocketAddr>, Instant)>,
+    fault: String,
 }
 
 impl Addresses {
@@ -48,12 +60,12 @@ impl Addresses {
             }
             Place::Host(host, port) => match host.parse() {
                 Ok(address) => List::Fixed(vec![SocketAddr::new(address, *port)]),
-                Err(_) => List::Name {
+                Err(_) => List::Name(Arc::new(Name {
                     host: host.clone(),
                     port: *port,
-                    resolver: resolver.map(Box::new),
-                    last: Default::default(),
-                },
+                    resolver,
+                    lookup: Default::default(),
+                })),
             },
             Place::Service { namespace, name, port } => {
                 List::Service(Service::new(namespace, name, port).await?.into())
@@ -73,18 +85,7 @@ impl Addresses {
     pub async fn connect(&self) -> Result<TcpStream> {
         match &self.list {
             List::Fixed(addresses) => self.race(addresses.clone()).await,
-            List::Name { host, port, resolver, last } => {
-                // Held during a lookup, so that a burst of requests makes one.
-                let mut last = last.lock().await;
-                if last.as_ref().is_none_or(|(when, _)| when.elapsed() > LOOKUP_LASTS) {
-                    let known = last.clone().map(|(_, addresses)| addresses);
-                    let found = look_up(host, *port, resolver.as_deref()).await;
-                    *last = Some((Instant::now(), found.or_else(|error| known.ok_or(error))?));
-                }
-                let addresses = last.iter().flat_map(|(_, addresses)| addresses).copied().collect();
-                drop(last);
-                self.race(self.rotate(addresses)).await
-            }
+            List::Name(name) => self.race(self.rotate(name.addresses().await?)).await,
             List::Service(service) => {
                 let mut endpoints = service.endpoints();
                 loop {
@@ -146,6 +147,40 @@ impl Addresses {
                 None => return Err(first_error.unwrap_or_else(|| anyhow!("it has no endpoint that serves"))),
             }
         }
+    }
+}
+
+impl Name {
+    /// A burst of requests makes one lookup, and with a known answer they wait only briefly for it.
+    async fn addresses(self: &Arc<Self>) -> Result<Vec<SocketAddr>> {
+        let mut deadline = None;
+        self.lookup.send_modify(|lookup| {
+            let is_stale = lookup.known.as_ref().is_none_or(|(_, when)| when.elapsed() > LOOKUP_LASTS);
+            if is_stale && lookup.running_since.is_none() {
+                lookup.running_since = Some(Instant::now());
+                tokio::spawn(self.clone().refresh());
+            }
+            deadline =
+                lookup.running_since.filter(|_| lookup.known.is_some()).map(|since| since + HEAD_START);
+        });
+        let mut changes = self.lookup.subscribe();
+        let ended = async { drop(changes.wait_for(|lookup| lookup.running_since.is_none()).await) };
+        match deadline {
+            Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), ended).await),
+            None => ended.await,
+        }
+        let lookup = self.lookup.borrow();
+        lookup.known.clone().map(|(addresses, _)| addresses).ok_or_else(|| anyhow!(lookup.fault.clone()))
+    }
+
+    async fn refresh(self: Arc<Self>) {
+        let found = look_up(&self.host, self.port, self.resolver.as_ref()).await;
+        self.lookup.send_modify(|lookup| {
+            let before = lookup.known.take().map(|(addresses, _)| addresses);
+            let found = found.inspect_err(|error| lookup.fault = format!("{error:#}"));
+            lookup.known = found.ok().or(before).map(|addresses| (addresses, Instant::now()));
+            lookup.running_since = None;
+        });
     }
 }
 

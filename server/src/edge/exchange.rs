@@ -185,10 +185,11 @@ impl Exchange<'_> {
         // taken for a round trip, unless the link is quiet and a replica could have served.
         let is_safe =
             || self.head.method.is_idempotent() || link.is_fresh() || !search.has_other_agent(lease);
+        let give_up = || search.has_better_link(lease);
         let opened = if kind == Kind::Http && self.payload.is_small() && is_safe() {
-            link.open_ahead(connect).await
+            link.open_ahead(connect, give_up).await
         } else {
-            link.open(connect).await
+            link.open(connect, give_up).await
         };
         let opened = opened.map_err(Fault::Refused)?;
         let h2 = opened.accepted.h2 || kind == Kind::H2 && self.upgrade.is_none();

@@ -16,7 +16,6 @@ use super::connection::{BUFFER, MAX_HEADERS};
 use super::linger::Lingering;
 use crate::links::Opened;
 
-const IDLE_FOR: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 128;
 /// Below the 100 streams that origins commonly allow, past which calls would queue unseen.
 const H2_CALLS: usize = 64;
@@ -181,9 +180,9 @@ impl Pool {
         *idle = Idle { generation: idle.generation + 1, ..Idle::default() };
     }
 
-    pub fn sweep(&self) {
+    pub fn sweep(&self, idle_for: Duration) {
         let mut idle = self.0.lock();
-        idle.h1.retain(|(sender, _, since)| !sender.is_closed() && since.elapsed() < IDLE_FOR);
-        idle.h2.retain(|(_, calls, used)| Arc::strong_count(calls) > 1 || used.elapsed() < IDLE_FOR);
+        idle.h1.retain(|(sender, _, since)| !sender.is_closed() && since.elapsed() < idle_for);
+        idle.h2.retain(|(_, calls, used)| Arc::strong_count(calls) > 1 || used.elapsed() < idle_for);
     }
 }

@@ -43,7 +43,7 @@ async fn carry(
             h2: false,
             addresses: Some((addresses.remote, addresses.local)),
         };
-        match lease.link.open(connect).await {
+        match lease.link.open(connect, || search.has_better_link(&lease)).await {
             Ok(mut origin) => {
                 lease.note_success();
                 return splice(visitor, &mut origin.pipe).await.map_err(|_| Failure::OriginFailed);

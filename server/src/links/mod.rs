@@ -30,6 +30,9 @@ const FRESH_FOR: Duration = Duration::from_millis(500);
 const CLOSE_WATCH: Duration = Duration::from_millis(250);
 /// A little over the agents' own interval, so that an idle link needs only their pings.
 const HEARTBEAT: Duration = PING_INTERVAL.saturating_add(Duration::from_secs(1));
+const POOLED_FOR: Duration = Duration::from_secs(30);
+/// A peer cannot tell a pooled stream from a busy one, and is not empty while it has either.
+const POOLED_FOR_PEER: Duration = Duration::from_secs(1);
 /// Longer than an agent's own limit on a dial.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -78,7 +81,12 @@ impl Link {
     }
 
     /// Opens a stream and waits until it has reached the origin, so that any failure is a refusal.
-    pub async fn open(self: &Arc<Self>, connect: Connect) -> Result<Opened, Refusal> {
+    /// A link that is merely full looks silent too, so the wait ends early only if `give_up` says so.
+    pub async fn open(
+        self: &Arc<Self>,
+        connect: Connect,
+        give_up: impl Fn() -> bool,
+    ) -> Result<Opened, Refusal> {
         self.probe();
         let opening = async {
             match &self.transport {
@@ -97,7 +105,7 @@ impl Link {
         loop {
             match tokio::time::timeout(CLOSE_WATCH, &mut opening).await {
                 Ok(outcome) => return outcome,
-                Err(_) if self.wire.is_silent() => return Err(Refusal::Gone),
+                Err(_) if give_up() => return Err(Refusal::Gone),
                 Err(_) if began.elapsed() > OPEN_TIMEOUT => return Err(Refusal::Timeout),
                 Err(_) => self.probe(),
             }
@@ -105,9 +113,13 @@ impl Link {
     }
 
     /// Opens a stream whose first bytes can follow at once, which saves a round trip, where the link can.
-    pub async fn open_ahead(self: &Arc<Self>, connect: Connect) -> Result<Opened, Refusal> {
+    pub async fn open_ahead(
+        self: &Arc<Self>,
+        connect: Connect,
+        give_up: impl Fn() -> bool,
+    ) -> Result<Opened, Refusal> {
         let (Transport::Agent(opener, _) | Transport::Peer(opener, _)) = &self.transport else {
-            return self.open(connect).await;
+            return self.open(connect, give_up).await;
         };
         self.probe();
         let stream = opener.open(connect)?;
@@ -201,7 +213,9 @@ impl Link {
     }
 
     async fn keep_up(&self, routes: &Routes) -> &'static str {
-        let (mut was_doubtful, mut next_beat) = (false, Instant::now() + HEARTBEAT);
+        let (heartbeat, pooled_for) =
+            if self.is_peer() { (POOLED_FOR_PEER, POOLED_FOR_PEER) } else { (HEARTBEAT, POOLED_FOR) };
+        let (mut was_doubtful, mut next_beat) = (false, Instant::now() + heartbeat);
         self.ping();
         loop {
             let wake =
@@ -217,12 +231,12 @@ impl Link {
                 }
             }
             if Instant::now() >= next_beat {
-                next_beat = Instant::now() + HEARTBEAT;
+                next_beat = Instant::now() + heartbeat;
                 // On a busy link the other end's pings may be stuck behind its own bulk.
                 if self.load() > 0 || self.wire.heard().elapsed() > PING_INTERVAL || self.is_peer() {
                     self.ping();
                 }
-                self.bindings().iter().for_each(|binding| binding.pool.sweep());
+                self.bindings().iter().for_each(|binding| binding.pool.sweep(pooled_for));
                 if let Transport::Agent(opener, _) | Transport::Peer(opener, _) = &self.transport {
                     opener.buffers().refresh();
                 }

@@ -88,7 +88,8 @@ async fn carry(server: Arc<Server>, asked: Asked) {
         let binding =
             server.routes.direct_by_id(connect.tunnel).filter(|binding| !binding.link.wire.is_silent());
         let lease = binding.ok_or(Refusal::Gone)?.lease(server.settings.common.limits.max_link_streams)?;
-        let opened = lease.link.open(Connect { tunnel: lease.tunnel.id, ..connect }).await?;
+        // The peer hears if this link falls silent, and knows whether it has another.
+        let opened = lease.link.open(Connect { tunnel: lease.tunnel.id, ..connect }, || false).await?;
         Ok(((opened.pipe, lease), opened.accepted))
     };
     let Some((mut stream, (mut origin, _lease))) = asked.answer(opening).await else { return };

@@ -73,6 +73,11 @@ impl<'a> Search<'a> {
         self.others(binding).next().is_some()
     }
 
+    /// Whether this binding's path has stopped answering, while another's has not.
+    pub fn has_better_link(&self, binding: &Binding) -> bool {
+        binding.state().doubtful && self.others(binding).any(|other| !other.state().doubtful)
+    }
+
     /// Whether the visitor could be served without this binding's agent.
     pub fn has_other_agent(&self, binding: &Binding) -> bool {
         self.others(binding).any(|other| other.source.agent != binding.source.agent)
