@@ -180,23 +180,26 @@ async fn an_upgrade_with_300_agents_coming_and_going_fails_nothing() {
 
     let hosts = ["web", "steady0-0", "steady29-9"];
     let loads = hosts.map(|name| Load::start(pair.visit(site.host(name)), &origin.ledger));
-    let upgrade = pair.command(&["upgrade"]).spawn();
     let (mut passing, mut gone, mut joined) = (VecDeque::new(), Vec::new(), 0);
     let mut beat = tokio::time::interval(millis(200));
     beat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let began = std::time::Instant::now();
-    while upgrade.is_running() {
+    let (began, mut upgrade) = (std::time::Instant::now(), None);
+    while upgrade.as_ref().is_none_or(Process::is_running) {
         beat.tick().await;
         joined += 1;
         passing.push_back(program(format!("passing{joined}")).spawn());
         if passing.len() > 5 {
+            upgrade.get_or_insert_with(|| pair.command(&["upgrade"]).spawn());
             let leaving = passing.pop_front().unwrap();
+            // Five a second, unless the machine cannot start them that fast: a backlog would only grow.
+            leaving.printed("http://").await;
             leaving.signal(if joined % 2 == 0 { Signal::TERM } else { Signal::KILL });
             gone.push(leaving);
             gone.retain(Process::is_running);
         }
     }
-    println!("{}took {:?}; {joined} agents joined", upgrade.finish().await.success(), began.elapsed());
+    let output = upgrade.unwrap().finish().await.success();
+    println!("{output}{joined} agents joined in {:?}", began.elapsed());
     for load in loads {
         load.served_by("green").await;
         let report = load.finish().await;
