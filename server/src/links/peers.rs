@@ -36,7 +36,7 @@ pub struct Peers {
     /// By instance.
     links: Mutex<BTreeMap<String, Arc<Link>>>,
     heard: AtomicBool,
-    patience_ends: Instant,
+    patience_ends: Mutex<Instant>,
 }
 
 /// Where peers are said to be.
@@ -72,7 +72,7 @@ impl Peers {
             siblings: (!settings.handoff).then(BTreeSet::new),
             ..Book::default()
         };
-        let patience_ends = Instant::now() + settings.common.waits.peer_wait;
+        let patience_ends = Mutex::new(Instant::now() + settings.common.waits.peer_wait);
         Self { book: watch::Sender::new(book), links: Mutex::default(), heard: false.into(), patience_ends }
     }
 
@@ -82,7 +82,7 @@ impl Peers {
         let all = book.listed.is_some()
             && book.siblings.is_some()
             && book.expected().all(|a| book.synced.contains(a));
-        if all || Instant::now() >= self.patience_ends {
+        if all || Instant::now() >= *self.patience_ends.lock() {
             self.heard.store(true, Relaxed);
         }
         self.heard.load(Relaxed)
@@ -200,6 +200,9 @@ async fn dial(server: &Server, address: SocketAddr, ssh_port: u16) -> Result<Dia
     let shared = fingerprints.iter().position(|key| *key == session.host_key);
     let shared =
         shared.with_context(|| format!("its host key {} is not one of this server's", session.host_key))?;
+    // A peer that has proved itself is only slow, and its tunnels are worth one more wait.
+    let waits = &server.settings.common.waits;
+    *server.peers.patience_ends.lock() = server.started + waits.peer_wait + DIAL_TIMEOUT;
     ensure!(
         session.log_in(PEER_USER, server.host_keys[shared].clone(), None).await?,
         "it refused the host key"
