@@ -33,7 +33,7 @@ async fn main() -> Result<()> {
 
     // Closing a listener resets its accept queue, and no client can tell whether such a request ran.
     let listener = listener.into_std()?;
-    ignore_new_connections(&listener)?;
+    refuse_new_connections(&listener)?;
     tokio::time::sleep(Duration::from_millis(10)).await;
     let queued: Vec<_> = listener.incoming().map_while(Result::ok).collect();
     drop(listener);
@@ -45,16 +45,14 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
+/// A listener that is tied to loopback refuses everyone else, keeps its queue, and needs no privilege.
 #[cfg(target_os = "linux")]
-fn ignore_new_connections(listener: &std::net::TcpListener) -> std::io::Result<()> {
-    use socket2::{SockFilter, SockRef};
-    let (load_flags, if_syn) = (SockFilter::new(0x30, 0, 0, 13), SockFilter::new(0x45, 0, 1, 0x02));
-    let (discard, keep) = (SockFilter::new(0x06, 0, 0, 0), SockFilter::new(0x06, 0, 0, u32::MAX));
-    SockRef::from(listener).attach_filter(&[load_flags, if_syn, discard, keep])
+fn refuse_new_connections(listener: &std::net::TcpListener) -> std::io::Result<()> {
+    socket2::SockRef::from(listener).bind_device(Some(b"lo"))
 }
 
 #[cfg(not(target_os = "linux"))]
-fn ignore_new_connections(_: &std::net::TcpListener) -> std::io::Result<()> {
+fn refuse_new_connections(_: &std::net::TcpListener) -> std::io::Result<()> {
     Ok(())
 }
 

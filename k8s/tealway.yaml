@@ -290,7 +290,7 @@ spec:
             - --admin=:9090
           env:
             - name: TEALWAY_POD
-              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}
           ports:
             - {name: admin, containerPort: 9090}
           readinessProbe:
@@ -383,7 +383,7 @@ template:
           - --drain-timeout=3600s
         env:
           - name: TEALWAY_COLOUR
-            valueFrom: {fieldRef: {fieldPath: "metadata.labels['colour']"}}
+            valueFrom: {fieldRef: {apiVersion: v1, fieldPath: "metadata.labels['colour']"}}
         ports:
           - {name: http, containerPort: 8080}
           - {name: ssh, containerPort: 2222}

@@ -31,7 +31,7 @@ spec:
             - web=k8s://$(NAMESPACE)/web:80
           env:
             - name: NAMESPACE
-              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.namespace}}
             - name: TEALWAY_HOST_KEY
               valueFrom: {secretKeyRef: {name: tealway-agent, key: host-key}}
           ports: [{name: admin, containerPort: 9090}]

@@ -59,6 +59,7 @@ spec:
           args: [server, --colour=blue]
           envFrom: [{configMapRef: {name: tealway}}]
           readinessProbe: {httpGet: {path: /readyz, port: 9090}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {requests: {cpu: 100m, memory: 128Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts: [{name: keys, mountPath: /etc/tealway}]
       volumes: [{name: keys, secret: {secretName: tealway-keys}}]
@@ -83,6 +84,7 @@ spec:
           args: [server, --colour=green]
           envFrom: [{configMapRef: {name: tealway}}]
           readinessProbe: {httpGet: {path: /readyz, port: 9090}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {requests: {cpu: 100m, memory: 128Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts: [{name: keys, mountPath: /etc/tealway}]
       volumes: [{name: keys, secret: {secretName: tealway-keys}}]

@@ -13,7 +13,11 @@ const ROUNDS: usize = 5;
 #[tokio::test]
 #[ignore = "needs a cluster"]
 async fn failover_and_retirement() {
-    let defaults = ["rollout.failoverAfter=2s", "server.readinessProbe.timeoutSeconds=2"];
+    let defaults = [
+        "rollout.failoverAfter=2s",
+        "server.readinessProbe.timeoutSeconds=2",
+        "server.settings.peer-wait=5s",
+    ];
     let (release, origin) = (Release::install("benchmark", &defaults).await, Origin::start().await);
     let _agent = release.agent(&origin).await;
     report("a retired pod is gone after its last stream", three_upgrades(&release, &origin).await);

@@ -61,9 +61,7 @@ async fn a_single_deployment_rolls_behind_one_address() {
 #[ignore = "needs a cluster"]
 async fn the_controller_follows_changes_by_hand_and_applying_again_changes_nothing() {
     let (namespace, origin) = (Namespace::create("manifest").await, Origin::start().await);
-    let manifest =
-        namespace.manifest("tealway.yaml").replace("failover-after: \"2s\"", "failover-after: \"1m\"");
-    let manifest = manifest.replace("timeoutSeconds: 2\n", "timeoutSeconds: 30\n");
+    let manifest = namespace.manifest("tealway.yaml");
     namespace.submit(&["apply"], &manifest).await;
     let release = Release::installed(namespace).await;
     let _agent = release.agent(&origin).await;

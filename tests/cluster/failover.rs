@@ -1,9 +1,10 @@
-//! The active server crashes or freezes.
+//! The active server crashes, freezes or is evicted.
 
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tealway_rollout::status::Status;
 
 use crate::harness::*;
 use crate::namespace::*;
@@ -37,6 +38,36 @@ async fn traffic_leaves_a_killed_and_a_frozen_server_and_stays_away() {
         assert_eq!(report.colours.keys().collect::<Vec<_>>(), [to]);
     }
     load.finish().await.assert_harmless();
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster"]
+async fn evicting_the_active_server_fails_nothing() {
+    let (release, origin) = (Release::install("evicted", &[]).await, Origin::start().await);
+    let _agent = release.agent(&origin).await;
+    let visitor = release.visitor().await;
+    let (load, mut socket) = (Load::start(visitor.clone(), &origin.ledger), visitor.websocket().await);
+
+    let active = pod(&release.status().await, "blue");
+    let eviction =
+        serde_json::json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": active}});
+    let path = format!("/api/v1/namespaces/{}/pods/{active}/eviction", release.name);
+    let allowed = ["get", "poddisruptionbudget/tealway", "--output=jsonpath={.status.disruptionsAllowed}"];
+    comes_true("the budget allows one", async || release.kubectl(&allowed).await == "1").await;
+    release.submit(&["create", "--raw", &path], &eviction.to_string()).await;
+    load.served_by("green").await;
+    release.serves("green", &image(0)).await;
+    echoes(&mut socket, "on a terminating pod").await;
+    drop(socket);
+    release.none_terminating(SERVER_PODS).await;
+
+    // A standby that is deleted comes back as whatever the active colour runs.
+    release.tealway(&["upgrade", "--image", &image(1)]).await.success();
+    release.kubectl(&["delete", "deployment", "tealway-green"]).await;
+    let alike = |status: &Status| status.colours.iter().all(|colour| colour.version == image(1));
+    release.when("green is made again", |status| is_steady(status) && alike(status)).await;
+    load.progress().await;
+    load.finish().await.assert_clean();
 }
 
 /// Begins a request on a new connection every 25 ms, and gives the time until `colour` has answered one.

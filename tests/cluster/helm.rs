@@ -26,9 +26,9 @@ async fn upgrade_rollback_and_uninstall() {
     // The old controller sees the new image and the new policy together.
     release.helm_upgrade(&format!("{},rollout.autoSwitch=false", image_values(&image(2)))).await;
     release.event("Finished", &format!("green is ready with {}", image(2))).await;
-    release.serves("blue", &image(0)).await;
     release.rolled_out("tealway-controller").await;
     release.none_terminating("app.kubernetes.io/component=controller").await;
+    release.serves("blue", &image(0)).await;
     release.tealway(&["switch"]).await.success();
     load.served_by("green").await;
 
@@ -56,7 +56,9 @@ async fn upgrade_rollback_and_uninstall() {
 #[tokio::test]
 #[ignore = "needs a cluster"]
 async fn a_version_that_cannot_start_leaves_traffic_alone_and_says_why() {
-    let (release, origin) = (Release::install("broken", &[]).await, Origin::start().await);
+    // Pods that never start are peers too, and are not worth waiting for.
+    let (release, origin) =
+        (Release::install("broken", &["server.settings.peer-wait=5s"]).await, Origin::start().await);
     let _agent = release.agent(&origin).await;
     let load = Load::start(release.visitor().await, &origin.ledger);
     let active = pod(&release.status().await, "blue");

@@ -102,11 +102,17 @@ impl Namespace {
         self.kubectl(&[command, &["--filename", path.to_str().unwrap()]].concat()).await;
     }
 
-    /// One of the project's manifests, with what a user would set.
+    /// One of the project's manifests, with what a user would set, and with patience for a starved machine.
     pub fn manifest(&self, path: &str) -> String {
         let text = std::fs::read_to_string(k8s(path)).unwrap();
         text.replace(STOCK_IMAGE, &image(0))
             .replace("http://tealway.localhost:8080", &format!("http://{DOMAIN}"))
+            .replace("  TEALWAY_PEERS:", "  TEALWAY_PEER_WAIT: 1m\n  TEALWAY_PEERS:")
+            .replace("- --peers=", "- --peer-wait=1m\n          - --peers=")
+            .replace("failover-after: \"2s\"", "failover-after: \"1m\"")
+            .replace("timeoutSeconds: 2", "timeoutSeconds: 30")
+            .replace("timeoutSeconds: 5", "timeoutSeconds: 30")
+            .replace("cpu: 100m", "cpu: 20m")
             .replace("authorized_keys: \"\"", &format!("authorized_keys: {:?}", self.site.key.line()))
     }
 
@@ -187,7 +193,8 @@ impl Namespace {
 impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", self.blocking(&["get", "pods,events", "--output=wide"]));
+            eprintln!("{}", self.blocking(&["get", "pods", "--output=wide"]));
+            eprintln!("{}", self.blocking(&["get", "events", "--field-selector=type=Warning"]));
             for pod in self.blocking(&["get", "pods", "--output=name"]).lines() {
                 eprintln!("--- {pod}\n{}", self.blocking(&["logs", pod, "--tail=60"]));
             }

@@ -33,7 +33,12 @@ impl Release {
             "publicUrl": format!("http://{DOMAIN}"),
             "authorizedKeys": namespace.site.key.line(),
             "rollout": {"failoverAfter": "1m"},
-            "server": {"resources": {"requests": {"cpu": "10m"}}, "readinessProbe": patient, "livenessProbe": patient},
+            "server": {
+                "resources": {"requests": {"cpu": "20m"}},
+                "readinessProbe": patient,
+                "livenessProbe": patient,
+                "settings": {"peer-wait": "1m"},
+            },
         });
         let usual = namespace.site.write("values.json", usual.to_string());
         let install = ["install", "tealway", &k8s("chart"), "--values", usual.to_str().unwrap()];

@@ -112,7 +112,8 @@ async fn dns_prints_the_records_and_checks_them() {
         Release::install("records", &["service.type=LoadBalancer", "colours.type=LoadBalancer"]).await;
     let dns = &release.site.dns;
     let check = async || release.tealway(&["dns", "--dns", &dns.address.to_string()]).await;
-    check().await.assert_error(&["nothing to publish", "no address yet"]);
+    let early = check().await;
+    assert!(!early.status.success() && early.stderr.contains("tealway has no address yet"), "{early:#?}");
 
     for (service, address) in
         [("tealway", "192.0.2.1"), ("tealway-blue", "192.0.2.2"), ("tealway-green", "192.0.2.3")]

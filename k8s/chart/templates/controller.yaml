@@ -36,7 +36,7 @@ spec:
             {{- end }}
           env:
             - name: TEALWAY_POD
-              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}
           ports:
             - {name: admin, containerPort: 9090}
           readinessProbe:

@@ -12,3 +12,12 @@ spec:
   podMetricsEndpoints:
     - port: admin
 {{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec: {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}

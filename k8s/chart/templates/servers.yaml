@@ -75,7 +75,7 @@ template:
           {{- end }}
         env:
           - name: TEALWAY_COLOUR
-            valueFrom: {fieldRef: {fieldPath: "metadata.labels['colour']"}}
+            valueFrom: {fieldRef: {apiVersion: v1, fieldPath: "metadata.labels['colour']"}}
           {{- with $server.extraEnv }}
           {{- toYaml . | nindent 10 }}
           {{- end }}
