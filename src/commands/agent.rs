@@ -1,5 +1,9 @@
 //! `tealway agent`
 
+mod display;
+mod json;
+mod screen;
+
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -7,6 +11,9 @@ use anyhow::{Result, bail};
 use tealway_agent::settings::Settings;
 use tealway_agent::{Agent, Event, Reload};
 
+use self::display::{Display, Inbox};
+use self::json::Json;
+use self::screen::Screen;
 use crate::cli::{Command, Context, Invocation};
 
 const EXAMPLES: &str = "\
@@ -14,25 +21,46 @@ Examples:
   tealway agent --server t.example.com web=3000 api=127.0.0.1:8080
   tealway agent --server t.example.com web=3000,basic-auth=me:secret,host=origin
   tealway agent --server tls://t.example.com db=tcp://127.0.0.1:5432
-  tealway agent --config agent.toml";
+  tealway agent --config agent.toml
+
+On a terminal it shows its URLs, links and requests live. Piped, it prints `NAME URL` for each tunnel.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     settings: Settings,
+    /// Print a JSON object for each URL, change of a link, and request
+    #[arg(long)]
+    json: bool,
 }
 
 pub async fn run(args: Args, context: Context) -> Result<ExitCode> {
-    let print = |event: Event| {
-        if let Event::Url { name, url } = event {
-            // Whoever read the URL may have closed the pipe since.
-            let _ = writeln!(std::io::stdout(), "{name} {url}");
+    let reload = context.config.map(|file| Reload { file, load: Box::new(reload) });
+    let screen = if args.json { None } else { Screen::of_terminal() };
+    if screen.is_none() && !args.json {
+        Agent::new(args.settings, false, print_url).await?.run(reload).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let inbox = Inbox::default();
+    let agent = Agent::new(args.settings, true, inbox.listener()).await?;
+    let display = match screen {
+        Some(screen) => {
+            inbox.take_over_logs();
+            Display::start(screen, agent.clone(), inbox)
         }
+        None => Display::start(Json::default(), agent.clone(), inbox),
     };
-    let agent = Agent::new(args.settings, false, print).await?;
-    agent.run(context.config.map(|file| Reload { file, load: Box::new(reload) })).await?;
-    Ok(ExitCode::SUCCESS)
+    let outcome = agent.run(reload).await;
+    display.finish().await;
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn print_url(event: Event) {
+    if let Event::Url { name, url } = event {
+        // Whoever read the URL may have closed the pipe since.
+        let _ = writeln!(std::io::stdout(), "{name} {url}");
+    }
 }
 
 fn reload() -> Result<Settings> {
