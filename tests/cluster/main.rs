@@ -10,6 +10,7 @@ mod release;
 
 mod benchmark;
 mod by_hand;
+mod doctor;
 mod failover;
 mod helm;
 mod origins;

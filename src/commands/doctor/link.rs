@@ -1,0 +1,221 @@
+//! A link that learns the tunnels' URLs, and serves only a probe of its own.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tealway_agent::Target;
+use tealway_agent::dial::Dialler;
+use tealway_agent::identity::KeyRefused;
+use tealway_agent::spec::Spec;
+use tealway_shared::link::mux::{Asked, answer_streams};
+use tealway_shared::link::ssh::{Dialled, Refused};
+use tealway_shared::link::stream::{Accepted, Refusal};
+use tealway_shared::link::window::{Budget, Buffers};
+use tealway_shared::link::{PING_INTERVAL, control};
+use tealway_shared::names::new_instance;
+use tealway_shared::protocol::{Hello, Message, Tunnel, TunnelState, Welcome};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::report::{Finding, Verdict};
+
+/// Always the same, so that a server with ACME orders one certificate for it at most.
+const PROBE_NAME: &str = "tealway-doctor";
+const PROBE_ID: u64 = 1;
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(15);
+const PARTING: Duration = Duration::from_secs(2);
+const BUFFER: usize = 1 << 20;
+
+/// A tunnel's URL, or why it has none.
+type Answer = Result<String, String>;
+
+pub struct Link {
+    pub welcome: Welcome,
+    pub probe: Answer,
+    /// In the order of the tunnels.
+    pub answers: Vec<Answer>,
+    sender: control::Sender,
+    task: AbortOnDropHandle<()>,
+}
+
+pub struct Attempt {
+    pub findings: Vec<Finding>,
+    pub link: Option<Link>,
+}
+
+impl Link {
+    pub async fn close(self) {
+        self.sender.send(&Message::Bye);
+        let _ = timeout(PARTING, self.task).await;
+    }
+}
+
+impl Attempt {
+    pub fn has_connected(&self) -> bool {
+        self.findings.first().is_some_and(|finding| finding.verdict == Verdict::Sound)
+    }
+}
+
+/// What the probe answers to a request for `path`. An echo of the path alone could be anybody's 404 page.
+pub fn probe_answer(path: &str) -> String {
+    format!("{PROBE_NAME} saw {path}")
+}
+
+pub async fn open(dialler: &Dialler, target: &Target, specs: &[Spec]) -> Attempt {
+    let mut findings = Vec::new();
+    let link = steps(dialler, target, specs, &mut findings).await.map_err(|fault| findings.push(fault)).ok();
+    Attempt { findings, link }
+}
+
+async fn steps(
+    dialler: &Dialler,
+    target: &Target,
+    specs: &[Spec],
+    findings: &mut Vec<Finding>,
+) -> Result<Link, Finding> {
+    let address = &target.endpoint;
+    let broken =
+        |step, error: anyhow::Error, mend| Finding::broken(step, format!("{address}: {error:#}"), mend);
+
+    let pipe = dialler.connect(target).await.map_err(|error| {
+        let mend = match format!("{error:#}") {
+            text if text.contains("TLS") => {
+                "check that this is the server's --https port, and that its certificate names it; \
+                 for a private authority, give --server-ca"
+            }
+            text if text.contains("proxy") => {
+                "check --proxy or HTTPS_PROXY, and that the proxy allows this port"
+            }
+            _ => {
+                "start the server, and open its --ssh port in the firewall; \
+                 where only HTTPS gets out, use --server tls://NAME"
+            }
+        };
+        broken("connect", error, mend)
+    })?;
+    findings.push(Finding::sound("connect", address));
+
+    let mut session = dialler.exchange_keys(target, pipe).await.map_err(|error| {
+        broken("SSH", error, "this is not a Tealway server's --ssh port; correct --server or the SRV record")
+    })?;
+    let key = session.host_key.clone();
+    findings.push(match dialler.pins.check(&target.server, &key) {
+        Ok(false) => Finding::sound("host key", format!("{address} shows the pinned key")),
+        Ok(true) => Finding::note(
+            "host key",
+            format!("{address} shows {key}, and none is pinned yet"),
+            "compare it with the one that the server logs at its start, and give it as --host-key",
+        ),
+        Err(error) => {
+            let error = format!("{address}: {error:#}");
+            let (cause, mend) =
+                error.split_once(" If the change is intended, ").unwrap_or((&error, "mend the pins"));
+            let mend = format!("give every colour the same host key; or, if the change is intended, {mend}");
+            return Err(Finding::broken("host key", cause, mend));
+        }
+    });
+
+    dialler.log_in(&mut session).await.map_err(|error| match error.is::<KeyRefused>() {
+        true => Finding::of_error("login", format!("{address}: {error}"), "see the server's log"),
+        false => broken("login", error, "see the server's log"),
+    })?;
+    let hello = Hello { instance: new_instance(), label: "tealway doctor".into(), ..Hello::default() };
+    let dialled =
+        dialler.greet(session, hello).await.map_err(|error| match error.downcast_ref::<Refused>() {
+            Some(Refused { leaving: true, .. }) => Finding::note(
+                "login",
+                format!("{address}: the server is leaving"),
+                "try again once it is replaced",
+            ),
+            Some(_) => Finding::of_error("login", format!("{address}: {error}"), "see the server's log"),
+            None => broken("login", error, "check that this SSH server is Tealway's"),
+        })?;
+    let Welcome { colour, release, .. } = &dialled.welcome;
+    findings.push(Finding::sound("login", format!("{address} is {colour}, of release {release}")));
+    register(dialled, specs).await.map_err(|error| broken("URL", error, "see the server's log"))
+}
+
+async fn register(dialled: Dialled, specs: &[Spec]) -> Result<Link> {
+    let Dialled { session, welcome, sender, receiver, data } = dialled;
+    // A tunnel that steps back does not hold the gate, and one that is down comes after every real agent.
+    let state = TunnelState { stepping_back: true, ..TunnelState::default() };
+    let probe = Tunnel { name: PROBE_NAME.into(), state, ..Tunnel::default() };
+    let state = TunnelState { down_ms: Some(0), ..state };
+    let tunnels = specs.iter().map(|spec| Tunnel { state, ..spec.registration() });
+    for (tunnel, id) in [probe].into_iter().chain(tunnels).zip(PROBE_ID..) {
+        sender.send(&Message::Register(Tunnel { id, ..tunnel }.into()));
+    }
+
+    let (answered, answers) = oneshot::channel();
+    let talking = converse(sender.clone(), receiver, specs.len() + 1, answered);
+    let task = AbortOnDropHandle::new(tokio::spawn(async move {
+        let buffers = Buffers::new(BUFFER, Budget::new(BUFFER));
+        let serving =
+            answer_streams(data, session.wire.clone(), buffers, |asked| _ = tokio::spawn(serve(asked)));
+        tokio::select! {
+            _ = serving => {}
+            _ = talking => {}
+        }
+        drop(session);
+    }));
+    let answers = timeout(REGISTER_TIMEOUT, answers).await.ok().and_then(Result::ok);
+    let mut answers = answers.context("the server did not answer the registrations")?.into_iter();
+    let probe = answers.next().context("the server did not answer for the probe")?;
+    Ok(Link { welcome, probe, answers: answers.collect(), sender, task })
+}
+
+async fn converse(
+    sender: control::Sender,
+    mut receiver: control::Receiver,
+    expected: usize,
+    answered: oneshot::Sender<Vec<Answer>>,
+) -> Result<Infallible> {
+    let (mut answers, mut answered) = (BTreeMap::new(), Some(answered));
+    let mut heartbeat = tokio::time::interval(PING_INTERVAL);
+    loop {
+        let message = tokio::select! {
+            message = receiver.next() => message?,
+            _ = heartbeat.tick() => {
+                sender.ping();
+                continue;
+            }
+        };
+        let (id, answer) = match message {
+            Message::Registered { id, url } => (id, Ok(url)),
+            Message::Rejected { id, reason } => (id, Err(reason)),
+            Message::Ping => {
+                sender.send(&Message::Pong { spread_ms: 0 });
+                continue;
+            }
+            _ => continue,
+        };
+        if id != PROBE_ID {
+            sender.send(&Message::Unregister { id });
+        }
+        if answered.is_some() {
+            answers.insert(id, answer);
+        }
+        if let Some(answered) = answered.take_if(|_| answers.len() == expected) {
+            let _ = answered.send(std::mem::take(&mut answers).into_values().collect());
+        }
+    }
+}
+
+async fn serve(asked: Asked) {
+    let is_probe = asked.connect.tunnel == PROBE_ID;
+    let opening = async { if is_probe { Ok(((), Accepted::default())) } else { Err(Refusal::Gone) } };
+    let Some((stream, ())) = asked.answer(opening).await else { return };
+    let echo = service_fn(|request: http::Request<_>| async move {
+        let body = Full::new(Bytes::from(probe_answer(request.uri().path())));
+        http::Response::builder().header(http::header::CONTENT_TYPE, "text/plain").body(body)
+    });
+    let mut server = hyper::server::conn::http1::Builder::new();
+    let _ = server.keep_alive(false).serve_connection(TokioIo::new(stream), echo).await;
+}

@@ -1,0 +1,190 @@
+//! The path that an agent takes, step by step.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::join_all;
+use tealway_agent::dial::Dialler;
+use tealway_agent::origin::Origin;
+use tealway_agent::settings::Settings;
+use tealway_agent::spec::{self, Spec};
+use tealway_agent::{Source, Target, advertised_sources};
+use tealway_shared::address::Endpoint;
+use tealway_shared::keys::{self, Fingerprint};
+use tokio::sync::watch;
+
+use super::link::{self, Link};
+use super::report::{Finding, Report};
+use super::visit;
+
+pub async fn walk(settings: &Settings, report: &mut Report) {
+    let specs = if settings.tunnels.is_empty() { Ok(Vec::new()) } else { spec::parse_all(&settings.tunnels) };
+    let (specs, dialler) = match specs.and_then(|specs| Ok((specs, Dialler::new(settings, false)?))) {
+        Ok(both) => both,
+        Err(error) => return report.add(Finding::of_error("settings", error, "correct that setting")),
+    };
+    let key = dialler.identity.current().key;
+    let (fingerprint, owner) = (Fingerprint::of(key.public_key()), keys::owner_of(key.public_key()));
+    report.add(Finding::sound("settings", format!("the key is {fingerprint}, with the id {owner}")));
+
+    let links = link_to_every_colour(settings, &dialler, &specs, report).await;
+    let Some(first) = links.first() else {
+        return report.add(Finding::broken("colours", "no server took a link", "see the steps above"));
+    };
+    report.add(colours(&links));
+    let urls: Vec<_> = specs.iter().enumerate().map(|(index, spec)| url(spec, index, &links)).collect();
+    report.add_all(urls.iter().map(|(finding, _)| finding.clone()));
+    report.add_all(join_all(specs.iter().map(|spec| origin(spec, settings, &dialler))).await);
+
+    let probe = match &first.probe {
+        Ok(url) => url.as_str(),
+        Err(reason) => return report.add(Finding::of_error("public URL", reason, "see the server's log")),
+    };
+    let mut urls: Vec<_> = urls.iter().filter_map(|(_, url)| *url).collect();
+    urls.extend(specs.is_empty().then_some(probe));
+    let visits = urls.iter().map(|url| visit::visit(url, probe, settings, &dialler.resolver));
+    report.add_all(join_all(visits).await);
+    join_all(links.into_iter().map(Link::close)).await;
+}
+
+/// One link to each server that DNS lists, and then to each advertised colour that is still lacking.
+async fn link_to_every_colour(
+    settings: &Settings,
+    dialler: &Dialler,
+    specs: &[Spec],
+    report: &mut Report,
+) -> Vec<Link> {
+    let mut links: Vec<Link> = Vec::new();
+    let mut advertised = BTreeSet::new();
+    for server in &settings.server {
+        let source = Source { server: server.clone(), advertised: None };
+        let new = link_to_source(&source, dialler, specs, report).await;
+        advertised.extend(new.iter().flat_map(|link| advertised_sources(server, &link.welcome)));
+        links.extend(new);
+    }
+    for source in advertised {
+        let colour = source.advertised.as_ref().map(|(colour, _)| colour.as_str());
+        if links.iter().all(|link| Some(link.welcome.colour.as_str()) != colour) {
+            links.extend(link_to_source(&source, dialler, specs, report).await);
+        }
+    }
+    links
+}
+
+async fn link_to_source(
+    source: &Source,
+    dialler: &Dialler,
+    specs: &[Spec],
+    report: &mut Report,
+) -> Vec<Link> {
+    let colour = source.advertised.as_ref().map(|(colour, _)| colour.clone());
+    let target = |endpoint| Target { server: source.server.clone(), endpoint, colour: colour.clone() };
+    let targets: Vec<_> = discover(source, dialler, report).await.into_iter().map(target).collect();
+    let attempts = join_all(targets.iter().map(|target| link::open(dialler, target, specs))).await;
+
+    let is_v6 = |target: &Target| target.endpoint.host.contains(':');
+    let connected = targets.iter().zip(&attempts).filter(|(_, attempt)| attempt.has_connected());
+    let families: BTreeSet<bool> = connected.map(|(target, _)| is_v6(target)).collect();
+    let mut links = Vec::new();
+    for (target, attempt) in targets.iter().zip(attempts) {
+        // A machine without IPv6, or without IPv4, is not broken.
+        let is_excused = !families.is_empty() && !families.contains(&is_v6(target));
+        let excuse = |text| Finding::note("connect", text, "none is needed, as the other IP version works");
+        report.add_all(
+            attempt.findings.into_iter().map(|each| if is_excused { excuse(each.text) } else { each }),
+        );
+        links.extend(attempt.link);
+    }
+    links
+}
+
+async fn discover(source: &Source, dialler: &Dialler, report: &mut Report) -> BTreeSet<Endpoint> {
+    let name = source.name();
+    let mut listed = false;
+    if let Some(srv) = name.srv_name() {
+        report.add(match dialler.resolver.srv(&srv).await {
+            Ok(targets) if targets.is_empty() => {
+                Finding::sound("SRV", format!("{srv} has no record, so the name itself is dialled"))
+            }
+            Ok(targets) => {
+                listed = true;
+                Finding::sound("SRV", format!("{srv} lists {}", list(&targets)))
+            }
+            Err(fault) => {
+                Finding::note("SRV", fault, "check this machine's resolver, or name another with --dns")
+            }
+        });
+    }
+    let found = dialler.discovery(source).look(&dialler.resolver, drop).await;
+    let advertised = source.advertised.as_ref().map(|(colour, _)| format!(", advertised for {colour},"));
+    let name = format!("{name}{}", advertised.unwrap_or_default());
+    report.add(match found.fault {
+        Some(fault) if listed => {
+            Finding::broken("address", fault, "give that SRV target an address record, or remove it from SRV")
+        }
+        fault if found.endpoints.is_empty() => Finding::broken(
+            "address",
+            format!("{name} leads nowhere: {}", fault.unwrap_or_default()),
+            "check its spelling, that it has an A or AAAA record, and that this machine's resolver works",
+        ),
+        _ => Finding::sound("address", format!("{name} leads to {}", list(&found.endpoints))),
+    });
+    found.endpoints
+}
+
+fn colours(links: &[Link]) -> Finding {
+    let colours: BTreeSet<_> = links.iter().map(|link| &link.welcome.colour).collect();
+    if colours.len() > 1 {
+        return Finding::sound("colours", format!("the agent can link to {}", list(colours)));
+    }
+    Finding::note(
+        "colours",
+        format!("only {} was reached, so the agent has no spare link", list(colours)),
+        "list both colours in SRV, or have the servers --advertise them",
+    )
+}
+
+fn url<'a>(spec: &Spec, index: usize, links: &'a [Link]) -> (Finding, Option<&'a str>) {
+    let mut urls = BTreeMap::new();
+    for link in links {
+        match link.answers.get(index) {
+            Some(Ok(url)) => _ = urls.insert(url.as_str(), &link.welcome.colour),
+            Some(Err(reason)) => {
+                let refusal = format!("{} refuses {}: {reason}", link.welcome.colour, spec.name);
+                let mend = "change the tunnel, or the key's grants in authorized_keys";
+                return (Finding::of_error("URL", refusal, mend), None);
+            }
+            None => {}
+        }
+    }
+    if let (1, Some(url)) = (urls.len(), urls.keys().next()) {
+        return (Finding::sound("URL", format!("{} is {url} on every server", spec.name)), Some(url));
+    }
+    let each = list(urls.iter().map(|(url, colour)| format!("{url} on {colour}")));
+    let mend = "give every colour the same --public-url and authorized_keys";
+    (Finding::broken("URL", format!("the colours disagree: {} is {each}", spec.name), mend), None)
+}
+
+async fn origin(spec: &Spec, settings: &Settings, dialler: &Dialler) -> Finding {
+    let resolver = settings.dns.map(|_| dialler.resolver.clone());
+    let checking = async {
+        let origin = Origin::new(spec.clone(), resolver, watch::Sender::new(())).await?;
+        // A Service's addresses are known only while they are followed.
+        tokio::select! {
+            outcome = origin.check() => outcome,
+            () = origin.follow() => origin.check().await,
+        }
+    };
+    let what = format!("{} at {}", spec.name, spec.origin);
+    match checking.await {
+        Ok(()) => Finding::sound("origin", format!("{what} answers")),
+        Err(error) => Finding::broken(
+            "origin",
+            format!("{what}: {error:#}"),
+            "start the service, or correct the tunnel's origin and its health, ca and server-name options",
+        ),
+    }
+}
+
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" and ")
+}
