@@ -1,0 +1,131 @@
+// The verdict, the selector, the servers, the gate and the events.
+
+/** @import { Colour, Gate, Lacks, Server, Status } from "./common.js" */
+import { brief, classOf, colour, h, number, plural, show, svg } from "./common.js";
+
+const LACKS_SHOWN = 5;
+const EVENTS_SHOWN = 8;
+const FAILURE_SHOWN_MS = 300_000;
+
+/** @param {string} tone @param {string} title @param {string} detail @param {?string} [problem] */
+export function showVerdict(tone, title, detail, problem = null) {
+  show("verdict", h(`div.${tone}`, h("h2", title), h("p.quiet", detail), problem !== null && h("p.problem", problem)));
+  document.title = `${title} · Tealway`;
+}
+
+/** @param {Status} status */
+export function showSystem(status) {
+  const last = status.outcomes.at(-1);
+  const hasFailed = last && !last.succeeded && !status.operation && status.now - last.at < FAILURE_SHOWN_MS;
+  showVerdict(...verdict(status), status.problem ?? (hasFailed ? `The last ${last.kind} failed: ${last.message}` : null));
+
+  const selected = [status.active, status.overlap_to].filter((name) => name !== null);
+  const wires = status.colours.map(({ name }, index) => {
+    const x = (100 * (index + 0.5)) / status.colours.length;
+    const state = selected.includes(name) ? "selected" : "";
+    return svg("path", { d: `M50 0C50 9 ${x} 1 ${x} 10`, class: `${classOf(name)} ${state}` });
+  });
+  const targets = selected.flatMap((name, index) => [index > 0 && " and ", colour(name)]);
+  show(
+    "system",
+    h("p.selector", "The selector sends visitors to ", ...(targets.length > 0 ? targets : ["no colour"])),
+    svg("svg", { class: "wires", viewBox: "0 0 100 10", preserveAspectRatio: "none", "aria-hidden": "true" }, ...wires),
+    h("div.colours", ...status.colours.map((each) => column(each, status.servers, selected.includes(each.name)))),
+  );
+  show("gate", ...(status.gate ? gate(status.gate) : [h("h3", "Gate", h("span.tag.other", "being checked"))]));
+
+  const events = status.events.slice(-EVENTS_SHOWN).toReversed().map(({ at, warning, message }) => {
+    const text = warning ? h("span.warn", `Warning: ${message}`) : h("span", message);
+    return h("li", h("span.quiet", `${brief((status.now - at) / 1000)} ago`), text);
+  });
+  show("events", ...(events.length > 0 ? events : [h("li.quiet", "None yet")]));
+}
+
+/** The one thing that an operator most needs to know. @param {Status} status @returns {[string, string, string]} */
+function verdict({ active, colours, gate, operation }) {
+  if (!colours.some(({ name, working }) => name === active && working > 0)) {
+    return ["bad", "Visitors are not being served", active ? `${active} has no working server.` : "No colour is selected."];
+  }
+  if (operation) {
+    const verb = { upgrade: "Upgrading", rollback: "Rolling back" }[operation.kind] ?? "Switching";
+    const title = operation.kind === "switch" ? `to ${operation.to}` : `${operation.to} to ${operation.version ?? "a new version"}`;
+    return ["busy", `${verb} ${title}`, `${active} is serving. ${operation.waiting && `Now: ${operation.waiting}.`}`];
+  }
+  if (!gate) return ["busy", "Checking the gate", `${active} is serving.`];
+  if (gate.open) {
+    const holds = gate.held === gate.tunnels ? "holds every tunnel too" : `holds ${number(gate.held)} of ${plural(gate.tunnels, "tunnel")}, and the gate waits for no other`;
+    return ["good", "Safe to switch", `${active} is serving, and ${gate.to} ${holds}.`];
+  }
+  const cause = gate.obstacles[0] ?? `${gate.to} lacks ${plural(gate.missing.count, "tunnel")}`;
+  return ["warn", "Not safe to switch", `${active} is serving, but ${cause}.`];
+}
+
+/** A colour, with its retired generations below it. @param {Colour} own @param {Server[]} all @param {boolean} selected */
+function column(own, all, selected) {
+  const servers = all.filter((server) => server.colour === own.name);
+  const isLeaving = (/** @type {Server} */ { role, state }) => role === "retired" || state === "terminating";
+  const live = servers.filter((server) => !isLeaving(server));
+  return h(
+    "div",
+    h(
+      `div.set.${classOf(own.name)}${selected ? ".selected" : ""}`,
+      h("div.bar", h("h3", colour(own.name)), h(`span.tag.role${selected ? "" : ".other"}`, selected ? "active" : "standby")),
+      ...live.map(server),
+      live.length === 0 && h("p.problem", own.problem ?? "It has no server."),
+    ),
+    ...servers.filter(isLeaving).map(retired),
+  );
+}
+
+/** @param {Server} server */
+function server({ name, version, state, age_secs, report, problem }) {
+  const figure = (/** @type {string} */ label, /** @type {number | undefined} */ value) =>
+    h("div", h("dt", label), h("dd", value === undefined || state === "down" ? "–" : number(value)));
+  return h(
+    "div.server",
+    h("div.bar", h("code", version), state !== "ready" && h(`span.tag.${state === "down" ? "bad" : "busy"}`, state)),
+    h("p.quiet", `${name}, ${brief(age_secs)} old`),
+    h("dl", figure("open streams", report?.open_streams), figure("agents", report?.agents), figure("tunnels", report?.tunnels)),
+    problem !== null && h("p.problem", problem),
+  );
+}
+
+/** @param {Server} server */
+function retired({ name, version, state, role, report, problem }) {
+  return h(
+    "div.retired",
+    h("div.bar", h("code", version), h("span.tag.other", role === "retired" ? "retired" : state)),
+    h("p.quiet", report ? `${name} is finishing ${plural(report.open_streams, "open stream")}` : name),
+    problem !== null && h("p.problem", problem),
+  );
+}
+
+/** @param {Gate} gate */
+function gate({ open, to, tunnels, held, obstacles, missing, single_homed, excused }) {
+  const tone = open ? "good" : "warn";
+  const meter = h(`meter.${tone}`);
+  meter.setAttribute("value", String(tunnels === 0 ? Number(open) : held / tunnels));
+  meter.setAttribute("aria-label", `Share of the tunnels that ${to} holds`);
+  return [
+    h(
+      "div.bar",
+      h("h3", "Gate", h(`span.tag.${tone}`, open ? "open" : "closed")),
+      h("span.quiet", `${to} holds ${number(held)} of ${plural(tunnels, "tunnel")}`),
+    ),
+    meter,
+    ...obstacles.map((obstacle) => h("p.problem", obstacle)),
+    missing.count > 0 && lacks(missing),
+    single_homed.count > 0 && h("p.quiet", `Relay covers ${plural(single_homed.count, "tunnel")} whose client can hold only one link.`),
+    excused > 0 && h("p.quiet", `Not waited for, as new, silent or stopping: ${plural(excused, "tunnel")}.`),
+  ];
+}
+
+/** @param {Lacks} lacks */
+function lacks({ count, named }) {
+  const shown = named.slice(0, LACKS_SHOWN);
+  return h(
+    "ul",
+    ...shown.map(({ url, agent }) => h("li", "Lacks ", h("code", url), h("span.quiet", " from ", h("bdi", agent)))),
+    count > shown.length && h("li.quiet", `and ${number(count - shown.length)} more`),
+  );
+}
