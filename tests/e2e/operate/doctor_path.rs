@@ -1,0 +1,207 @@
+//! Each fault between an agent and its URL, caused and diagnosed.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use tealway_shared::status::Role;
+
+use super::{assert_diagnosis, assert_has};
+use crate::harness::*;
+
+/// Blue behind the public URL, with the wildcard in DNS for the names that these tests visit.
+struct Clinic {
+    site: Site,
+    origin: Origin,
+    public: SocketAddr,
+}
+
+impl Clinic {
+    async fn new() -> Self {
+        let site = Site::new().await;
+        for name in ["web", "tealway-doctor"] {
+            site.dns.add_address(&site.host(name), Ipv4Addr::LOCALHOST.into());
+        }
+        Self { site, origin: Origin::start().await, public: free_address() }
+    }
+
+    fn server(&self, colour: &str) -> ServerBuilder<'_> {
+        self.site.server(colour).args(["--public-url", &format!("http://{DOMAIN}:{}", self.public.port())])
+    }
+
+    async fn blue(&self) -> Server {
+        self.server("blue").args(["--http", &self.public.to_string()]).start().await
+    }
+
+    fn program(&self, args: &[&str]) -> Program {
+        let web = args.iter().all(|arg| !arg.starts_with("web=")).then(|| format!("web={}", self.origin));
+        tealway(["doctor"])
+            .args(args)
+            .args(web)
+            .default_arg("--server", SERVERS)
+            .default_arg("--dns", self.site.dns.address.to_string())
+            .default_arg("--key", &self.site.key.path)
+    }
+
+    async fn doctor(&self, args: &[&str]) -> Finished {
+        self.program(args).default_arg("--host-key", self.site.host_key.fingerprint()).run().await
+    }
+}
+
+#[tokio::test]
+async fn a_sound_path_passes_every_step_and_leaves_no_trace() {
+    let clinic = Clinic::new().await;
+    let (blue, _green) = (clinic.blue().await, clinic.server("green").start().await);
+    let said = clinic.doctor(&[]).await.success();
+    println!("{said}");
+    let mut steps: Vec<_> =
+        said.lines().filter_map(|line| Some(line.strip_prefix("ok    ")?[..11].trim())).collect();
+    steps.drain(3..6);
+    let path = "settings, SRV, address, connect, host key, login, colours, URL, origin, public URL";
+    assert_eq!(steps.join(", "), path, "{said}");
+    assert_has(&said, &["blue and green", "Nothing is broken"]);
+    assert_eq!(clinic.origin.requests(), 0);
+    blue.holds(0).await;
+
+    let unpinned = clinic.program(&[]);
+    assert_has(&unpinned.run().await.success(), &["note  host key", &clinic.site.host_key.fingerprint()]);
+    assert_eq!(unpinned.home().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn it_takes_no_visitor_from_a_running_agent() {
+    let clinic = Clinic::new().await;
+    let blue = clinic.blue().await;
+    let _agent = clinic.site.agent().tunnel("web", &clinic.origin).start().await;
+    let load = Load::start(blue.visit(clinic.site.host("web")), &clinic.origin.ledger);
+    for _ in 0..5 {
+        load.progress().await;
+        assert_has(&clinic.doctor(&[]).await.success(), &["note  colours", "only blue", "--advertise"]);
+    }
+    load.finish().await.assert_clean();
+}
+
+#[tokio::test]
+async fn faults_in_settings_and_dns() {
+    let clinic = Clinic::new().await;
+    assert_diagnosis(
+        &clinic.doctor(&["--key", "lost"]).await,
+        "settings",
+        &["--key", "lost", "check the path"],
+    );
+    assert_diagnosis(&clinic.doctor(&["web=3000,helth=/"]).await, "settings", &["helth"]);
+    assert_diagnosis(&clinic.doctor(&[]).await, "address", &["servers.test leads nowhere", "spelling"]);
+
+    let _blue = clinic.blue().await;
+    clinic.site.dns.add_srv(SRV, 0, "gone.test", 2222);
+    let finished = clinic.doctor(&[]).await;
+    assert_diagnosis(&finished, "address", &["gone.test", "remove it from SRV"]);
+    assert_has(&finished.stdout, &["ok    public URL"]);
+
+    clinic.site.dns.fail(DnsFault::ServFail);
+    let finished = clinic.doctor(&[]).await;
+    assert_diagnosis(&finished, "address", &["DNS failed", "resolver"]);
+    assert_has(&finished.stdout, &["note  SRV"]);
+}
+
+#[tokio::test]
+async fn faults_on_the_way_to_a_server() {
+    let clinic = Clinic::new().await;
+    let (blue, closed) = (clinic.blue().await, free_address());
+    let http = blue.http.to_string();
+    assert_diagnosis(&clinic.doctor(&["--server", &http]).await, "SSH", &[&http, "--ssh port"]);
+    let proxied = clinic.doctor(&["--proxy", &format!("http://{closed}")]).await;
+    assert_diagnosis(&proxied, "connect", &["HTTPS_PROXY"]);
+    let authority = clinic.site.write("ca.pem", Authority::new().pem());
+    let tls = clinic
+        .doctor(&["--server", &format!("tls://{http}"), "--server-ca", authority.to_str().unwrap()])
+        .await;
+    assert_diagnosis(&tls, "connect", &["TLS failed", "--https port"]);
+
+    // One family of addresses is enough.
+    let both = clinic.doctor(&["--server", &format!("localhost:{}", blue.ssh.port())]).await.success();
+    assert_has(&both, &["note  connect      [::1]"]);
+
+    let advertising = clinic.server("blue").unlisted().args(["--advertise", &format!("green={closed}")]);
+    let advertising = advertising.start().await;
+    let finished = clinic.doctor(&["--server", &advertising.ssh.to_string()]).await;
+    assert_diagnosis(&finished, "connect", &[&closed.to_string()]);
+    clinic.site.dns.list(SRV, closed);
+    assert_diagnosis(&clinic.doctor(&[]).await, "connect", &[&closed.to_string(), "refused", "firewall"]);
+}
+
+#[tokio::test]
+async fn faults_in_keys() {
+    let clinic = Clinic::new().await;
+    let (_blue, stranger) = (clinic.blue().await, clinic.site.new_key("stranger"));
+    let finished = clinic.doctor(&["--key", stranger.path.to_str().unwrap()]).await;
+    assert_diagnosis(&finished, "login", &["refused the key", "authorized_keys", &stranger.line()]);
+
+    let green = clinic.server("green").args(["--host-key", stranger.path.to_str().unwrap()]).start().await;
+    let words = [&green.ssh.to_string(), &stranger.fingerprint(), "the same host key"];
+    assert_diagnosis(&clinic.doctor(&[]).await, "host key", &words);
+}
+
+#[tokio::test]
+async fn a_server_that_takes_no_more_links_says_why() {
+    let clinic = Clinic::new().await;
+    let blue = clinic.server("blue").args(["--max-links-per-owner", "1"]).start().await;
+    let _agent = clinic.site.agent().tunnel("web", &clinic.origin).start().await;
+    assert_diagnosis(&clinic.doctor(&[]).await, "login", &["--max-links-per-owner"]);
+    blue.set_role(Role::Retired).await;
+    assert_diagnosis(&clinic.doctor(&[]).await, "colours", &["no server took a link"]);
+}
+
+#[tokio::test]
+async fn faults_in_tunnels_and_origins() {
+    let clinic = Clinic::new().await;
+    let (_blue, origin) = (clinic.blue().await, &clinic.origin);
+    let finished = clinic.doctor(&[&format!("web={origin},domain=app.example.org")]).await;
+    assert_diagnosis(&finished, "URL", &["blue refuses web", "app.example.org"]);
+    let finished = clinic.doctor(&[&format!("web={}", free_address())]).await;
+    assert_diagnosis(&finished, "origin", &["refused", "start the service"]);
+    origin.set_healthy(false);
+    assert_diagnosis(&clinic.doctor(&[&format!("web={origin},health=/health")]).await, "origin", &["503"]);
+
+    let _green = clinic.site.server("green").args(["--public-url", "http://other.test"]).start().await;
+    assert_diagnosis(&clinic.doctor(&[]).await, "URL", &["disagree", "other.test on green", "--public-url"]);
+}
+
+#[tokio::test]
+async fn faults_at_the_public_url() {
+    let clinic = Clinic::new().await;
+    let _blue = clinic.server("blue").start().await;
+    let port = format!("open port {}", clinic.public.port());
+    assert_diagnosis(&clinic.doctor(&[]).await, "public URL", &["refused", &port]);
+
+    let mut other = Origin::named("other").at(clinic.public).start().await;
+    assert_diagnosis(&clinic.doctor(&[]).await, "public URL", &["something other than the tunnel", "200"]);
+    other.kill().await;
+    drop(listen_on(clinic.public).await);
+
+    let unlisted = clinic.server("green").unlisted().args(["--tunnel-wait", "0s", "--http"]);
+    let _unlisted = unlisted.args([clinic.public.to_string()]).start().await;
+    assert_diagnosis(&clinic.doctor(&[]).await, "public URL", &["unknown-name", "list it in SRV"]);
+
+    clinic.site.dns.remove(&clinic.site.host("web"));
+    assert_diagnosis(&clinic.doctor(&[]).await, "public URL", &["publish a DNS record for *.t.test"]);
+}
+
+#[tokio::test]
+async fn a_certificate_must_cover_the_url() {
+    for (name, covers) in [("*.t.test", true), ("t.test", false)] {
+        let (clinic, authority) = (Clinic::new().await, Authority::new());
+        let (site, leaf) = (&clinic.site, authority.issue(&[name]));
+        let file = |name, text: String| site.write(name, text).to_str().unwrap().to_owned();
+        let _blue = site
+            .server("blue")
+            .args(["--public-url", &format!("https://{DOMAIN}:{}", clinic.public.port())])
+            .args(["--https", &clinic.public.to_string()])
+            .args(["--tls-cert", &file("cert", leaf.certificate), "--tls-key", &file("key", leaf.key)])
+            .start()
+            .await;
+        let finished = clinic.doctor(&["--server-ca", &file("ca", authority.pem())]).await;
+        match covers {
+            true => assert_has(&finished.success(), &["ok    public URL   https://web-"]),
+            false => assert_diagnosis(&finished, "public URL", &["TLS failed", "--tls-cert"]),
+        }
+    }
+}
