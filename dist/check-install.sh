@@ -33,6 +33,8 @@ patches=()
 for library in agent rollout server shared; do
   patches+=(--config "patch.crates-io.tealway-$library.path='$(echo "$work"/crates/tealway-"$library"-*)'")
 done
+# This moves only those four in the packaged lock file.
+(cd crates/tealway-[0-9]* && cargo update --workspace "${patches[@]}")
 cargo install --locked --path crates/tealway-[0-9]* --root from-crates "${patches[@]}" "$@"
 runs_the_demo from-crates
 echo "Both installations run the demo."
