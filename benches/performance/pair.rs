@@ -10,7 +10,7 @@ use tealway_shared::admin::client::Call;
 use tealway_shared::status::ServerStatus;
 
 use crate::process::{PATIENCE, Process, output};
-use crate::site::{Ports, Site, tealway};
+use crate::site::{ADMIN_TOKEN, Ports, Site, tealway};
 
 pub struct Pair {
     pub ports: Ports,
@@ -65,7 +65,7 @@ impl Pair {
 }
 
 pub async fn status_of(admin: SocketAddr) -> Result<ServerStatus> {
-    Call::get("/v1/status").to(admin, PATIENCE).await
+    Call::get("/v1/status").token(Some(&ADMIN_TOKEN)).to(admin, PATIENCE).await
 }
 
 fn server(status: &Status, active: bool) -> Option<Server> {

@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use tealway_shared::keys::{self, Fingerprint, PublicKey};
+use tealway_shared::settings::Secret;
 use tempfile::TempDir;
 
 use crate::process::{Process, free_address, program};
@@ -17,6 +19,9 @@ pub const LARGE: Page = Page { path: "/large", bytes: 16 << 20 };
 pub const HUGE: Page = Page { path: "/huge", bytes: 1 << 30 };
 /// The body of each POST.
 pub const POSTED: [u8; 256] = [b'p'; 256];
+
+pub static ADMIN_TOKEN: LazyLock<Secret> =
+    LazyLock::new(|| Secret::new(format!("{:032x}", fastrand::u128(..))));
 
 const DOMAIN: &str = "t.test";
 
@@ -89,6 +94,7 @@ impl Site {
     pub fn serving(&self, command: &str) -> Result<(Command, Ports)> {
         let ports = Ports { http: free_address()?, ssh: free_address()?, admin: free_address()? };
         let mut command = tealway(command);
+        command.env("TEALWAY_ADMIN_TOKEN", ADMIN_TOKEN.expose());
         command.arg(format!("--public-url=http://{DOMAIN}"));
         for (flag, address) in [("http", ports.http), ("ssh", ports.ssh), ("admin", ports.admin)] {
             command.arg(format!("--{flag}={address}"));
