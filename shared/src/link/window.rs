@@ -150,9 +150,10 @@ fn for_path(bytes: usize, elapsed: Duration, rtt: Duration, before: usize) -> us
     ((3.0 * per_round_trip) as usize).max(before - before / 8).clamp(INITIAL as usize, MOST)
 }
 
-/// Leaves room for every stream that holds bytes to fill its window, and for a few more.
+/// The streams that hold bytes share a quarter of what is free. A smaller window takes a round trip to
+/// apply, and a link that overshoots its budget refuses every new stream.
 fn within_budget(for_path: usize, free: usize, holders: usize) -> u32 {
-    for_path.min(free / (holders + 3)).max(LEAST) as u32
+    for_path.min(free / (4 * holders.max(1))).max(LEAST) as u32
 }
 
 #[cfg(test)]
