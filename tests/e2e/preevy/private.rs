@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::client::{claims, thumbprint, token, unsigned};
 use super::*;
+use crate::pair::{Pair, pair_program};
 
 const DAY: i64 = 86_400;
 
@@ -119,4 +120,33 @@ async fn the_first_cookie_secret_signs_and_any_verifies() {
     let (old, new, token) = (&visitors[0].0, &visitors[1].0, token(&site.key, &claims(&site.key, DAY)));
     new.with("cookie", &log_in(old, &token).await).echo().await;
     assert_eq!(old.with("cookie", &log_in(new, &token).await).get("/").await.status, 307);
+}
+
+#[tokio::test]
+async fn a_session_outlasts_a_pairs_upgrades_with_no_failed_request() {
+    let (site, origin) = (Site::new().await, Origin::start().await);
+    let program = pair_program(&site, &["--preevy", "--tunnel-wait=30s"]).env("COOKIE_SECRETS", "one two");
+    let pair = Pair::run(&program, site.path("state")).await;
+    let first = Client::connect(pair.ssh, &site.key, &origin).await;
+    let visitor = pair.visit(first.publish("/web#access=private").await);
+    let cookie = log_in(&visitor, &token(&site.key, &claims(&site.key, DAY))).await;
+    let load = Load::start(visitor.with("cookie", &cookie), &origin.ledger);
+
+    // The first leaves the client on the standby, and the second replaces that.
+    let upgrading = async {
+        for release in ["v2", "v3"] {
+            crate::stock::upgrade(&site, &pair, release).await;
+            load.progress().await;
+        }
+    };
+    // As Docker does for Preevy's agent, which exits when its connection closes.
+    let restarting = async {
+        eventually_within(3 * DEADLINE, "it is handed over", async || first.is_closed().then_some(())).await;
+        let second = Client::connect(pair.ssh, &site.key, &origin).await;
+        assert!(second.forward("/web#access=private").await);
+        second
+    };
+    let _running = tokio::join!(upgrading, restarting);
+    load.progress().await;
+    load.finish().await.assert_clean();
 }

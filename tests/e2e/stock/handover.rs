@@ -3,7 +3,6 @@
 use tealway_shared::status::Role;
 
 use super::*;
-use crate::pair::Pair;
 
 const HANDED_OVER: &str = "handing its clients over";
 
@@ -84,10 +83,7 @@ async fn a_pairs_upgrades_under_load_fail_nothing() {
     let load = Load::start(visitor, &origin.ledger);
     // The first leaves the client on the standby, and the second replaces that.
     for (release, colour) in [("v2", "green"), ("v3", "blue")] {
-        let script = "{ cat \"$0\"; echo \"$1\"; } > \"$1\" && chmod +x \"$1\"";
-        let path = site.path(release);
-        Program::new("sh").args(["-c", script, TEALWAY]).arg(&path).run().await.success();
-        pair.does(&["upgrade", "--binary", path.to_str().unwrap()]).await;
+        upgrade(&site, &pair, release).await;
         load.served_by(colour).await;
     }
     client.logged(HANDED_OVER).await;
@@ -109,7 +105,7 @@ async fn a_link_is_closed_after_its_streams_and_held_requests_follow_the_client(
 
     blue.set_role(Role::Retired).await;
     // Past the time for which running requests are waited for.
-    tokio::time::sleep(secs(5)).await;
+    tokio::time::sleep(secs(6)).await;
     echoes(&mut socket, "still here").await;
     visitors[1].post("/", "served meanwhile").await.echo();
     drop(socket);
@@ -138,4 +134,21 @@ async fn a_draining_server_with_no_successor_keeps_its_client() {
     tokio::time::sleep(secs(2)).await;
     stage.visitor.echo().await;
     assert!(stage.ssh.is_running());
+}
+
+#[tokio::test]
+#[ignore = "needs autossh"]
+async fn slow_requests_that_always_overlap_do_not_keep_a_client_for_ever() {
+    let (site, origin) = (Site::new().await, Origin::start().await);
+    let (blue, green) = colours(&site).await;
+    let door = Proxy::to(blue.ssh).await;
+    let _client = autossh(&site, door.address, &origin);
+    blue.holds(1).await;
+    let load = Load::on(green.visit(site.host("web")), &origin.ledger).workers(8).slow_posts(secs(3)).start();
+    load.served_by("green").await;
+    door.switch(green.ssh);
+    blue.set_role(Role::Retired).await;
+    green.holds(1).await;
+    load.served_by("green").await;
+    load.finish().await.assert_clean();
 }

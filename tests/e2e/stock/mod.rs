@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use crate::harness::*;
+use crate::pair::Pair;
 
 /// `ssh` to this address with the site's key. An option in `args` wins over one given here.
 fn ssh(site: &Site, server: SocketAddr, args: &[&str]) -> Program {
@@ -28,6 +29,13 @@ fn with_key(program: Program, site: &Site, server: SocketAddr, key: &Path) -> Pr
 /// The argument that publishes an origin as `web`.
 fn web(origin: &Origin) -> String {
     format!("-Rweb:80:{origin}")
+}
+
+/// Upgrades to the binary under test, with another digest.
+pub async fn upgrade(site: &Site, pair: &Pair, release: &str) {
+    let (script, path) = (r#"{ cat "$0"; echo "$1"; } > "$1" && chmod +x "$1""#, site.path(release));
+    Program::new("sh").args(["-c", script, TEALWAY]).arg(&path).run().await.success();
+    pair.does(&["upgrade", "--binary", path.to_str().unwrap()]).await;
 }
 
 /// One server, and one `ssh` with a tunnel called `web`.

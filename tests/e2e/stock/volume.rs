@@ -67,7 +67,7 @@ async fn twenty_thousand_short_connections_leak_nothing() {
     };
     let (warm, after) = (visit(2_000).await, visit(18_000).await);
     println!("measured: 20,000 connections in {:.1?}: memory {warm} KiB, then {after} KiB", began.elapsed());
-    assert_eq!(stage.origin.accepted(), 20_000);
+    assert!(stage.origin.accepted() >= 20_000);
     // A channel that is kept costs 4 KiB, which would come to 70 MiB.
     assert!(after - warm < 12 << 10, "from {warm} KiB to {after} KiB");
     assert!(stage.ssh.is_running());

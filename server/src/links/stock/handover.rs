@@ -1,16 +1,14 @@
 //! Moving a client that cannot redial: its link is closed at a quiet moment, and its supervisor reconnects.
 //! Requests that arrive in between wait, as for any tunnel that has just gone.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tealway_shared::protocol::TunnelState;
 
 use super::Client;
 
-/// A stream that has been open this long is taken for a long-lived one, and waited for.
-const LONG_LIVED: Duration = Duration::from_secs(2);
-/// How long new requests are held for running ones. The rest of their wait is for the reconnection.
-const FINISH: Duration = Duration::from_secs(3);
+/// A stream that has been open this long is taken for a long-lived one, for which no request is held.
+const LONG_LIVED: Duration = Duration::from_secs(5);
 const SPREAD_PER_LINK: Duration = Duration::from_millis(20);
 /// Within the time that a draining server gives its clients.
 const LONGEST_SPREAD: Duration = Duration::from_secs(6);
@@ -32,28 +30,38 @@ pub(super) async fn when_due(client: &Client) -> &'static str {
             desk.publisher.set_state(id, TunnelState { stepping_back: true, ..TunnelState::default() });
         }
     }
+    // At least half of a held request's wait is left for the reconnection.
+    let long_lived = LONG_LIVED.min(server.settings.common.waits.tunnel_wait / 2);
     loop {
         tokio::time::sleep(POLL).await;
         // With no other server to reach, the client is better off here until the end.
         let has_somewhere_to_go = server.peers.any_staying() || !server.life.leaving.is_cancelled();
-        if !has_somewhere_to_go || channels.oldest_stream().is_some_and(|age| age > LONG_LIVED) {
+        if !has_somewhere_to_go || has_stream_older(client, long_lived) {
             continue;
         }
-        if tokio::time::timeout(FINISH, quieten(client)).await.is_ok() {
+        if quieten(client, long_lived).await {
             return "this server is handing its clients over; connect again";
         }
         client.desk.lock().iter_mut().for_each(|desk| drop(desk.publisher.review()));
     }
 }
 
-/// Holds new requests, and resolves when the running ones have ended.
-async fn quieten(client: &Client) {
+/// Holds new requests until the running ones have ended. Returns false if one turns out to be long-lived.
+async fn quieten(client: &Client, long_lived: Duration) -> bool {
+    let began = Instant::now();
     loop {
         // Each time, because a new forward or a change of grants puts tunnels back.
         client.desk.lock().iter_mut().for_each(|desk| desk.publisher.suspend());
         if client.link.load() == 0 {
-            return;
+            return true;
         }
-        client.link.idle().await;
+        if began.elapsed() > long_lived || has_stream_older(client, long_lived) {
+            return false;
+        }
+        tokio::time::sleep(POLL / 5).await;
     }
+}
+
+fn has_stream_older(client: &Client, limit: Duration) -> bool {
+    client.channels.oldest_stream().is_some_and(|age| age > limit)
 }
