@@ -14,10 +14,10 @@ use crate::cli::Context;
 
 const EXAMPLES: &str = "\
 Examples:
-  tealway switch                       to the standby, once it holds every tunnel
-  tealway switch green --dry-run       would the gate let it through?
-  tealway switch --allow-missing 2     do not wait for a couple of flaky agents
-  tealway switch -n tealway --overlap 30s    in a cluster, behind a slow load balancer";
+  tealway switch                            to the standby, once it holds every tunnel
+  tealway switch green --dry-run            would the gate let it through?
+  tealway switch --allow-missing 2          do not wait for a couple of flaky agents
+  tealway switch -n tealway --overlap 30s   in a cluster, behind a slow load balancer";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tealway_shared::names::new_instance;
+use tealway_shared::net;
 use tealway_shared::settings::Secret;
-use tealway_shared::{net, text};
 use tokio::net::TcpListener;
 
 use super::backend::reachable;
@@ -62,9 +62,8 @@ pub async fn afresh(settings: Settings, may_pass_on: bool) -> Result<Arc<Supervi
     }
     let admin = net::listen("admin", settings.admin)?;
     // The admin port can run a binary, so even on loopback it is not left open to other users.
-    let noted = text::read(&store.folder.join(TOKEN_FILE)).ok().and_then(|text| text.trim().parse().ok());
-    let token =
-        settings.token.clone().or(noted).unwrap_or_else(|| Secret::new(new_instance() + &new_instance()));
+    // The token is new at each start, since whoever took the port meanwhile may have been sent the old.
+    let token = settings.token.clone().unwrap_or_else(|| Secret::new(new_instance() + &new_instance()));
     store.write(TOKEN_FILE, token.expose())?;
     store.write(ADDRESS_FILE, &reachable(admin.local_addr()?).to_string())?;
 
