@@ -40,10 +40,14 @@ pub struct Operation {
     pub revision: Option<Revision>,
     /// What `to` ran before.
     pub replaced: Option<Revision>,
+    /// A template began it, so the next three follow the policy as that changes.
+    pub declared: bool,
     pub no_switch: bool,
-    pub force: bool,
     pub allow_missing: usize,
     pub overlap_ms: u64,
+    pub force: bool,
+    /// Its overlap is to end on the old colour.
+    pub abandoned: bool,
     pub started: Time,
     /// When to give up, unless traffic has moved by then.
     pub deadline: Option<Time>,

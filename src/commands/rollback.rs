@@ -11,7 +11,7 @@ use crate::cli::Context;
 
 const EXAMPLES: &str = "\
 It is immediate while the previous version is still the standby. During an upgrade that has not yet
-moved traffic, it gives that upgrade up.
+moved traffic, or during an overlap, it gives that upgrade up.
 
 Examples:
   tealway rollback --dry-run    what would it go back to?

@@ -28,6 +28,7 @@ const REFUSALS: u32 = 2;
 
 pub struct Line {
     pub address: SocketAddr,
+    pub patience: Duration,
     pub role: watch::Sender<Role>,
     pub contact: Arc<Mutex<Contact>>,
     _task: AbortOnDropHandle<()>,
@@ -63,7 +64,13 @@ impl Line {
             silent_for: Duration::ZERO,
             refusals: 0,
         };
-        Self { address, role, contact, _task: AbortOnDropHandle::new(tokio::spawn(caller.run(wanted))) }
+        Self {
+            address,
+            patience,
+            role,
+            contact,
+            _task: AbortOnDropHandle::new(tokio::spawn(caller.run(wanted))),
+        }
     }
 }
 

@@ -229,19 +229,16 @@ impl<B: Backend> Term<'_, B> {
         let gate = reconciler.gate.lock().clone();
         let mut view =
             View { now: Time::now(), world, gate, probe: probe.map(|(_, p)| p), ..View::default() };
-        let mut lines = BTreeMap::new();
+        let (mut lines, patience) = (BTreeMap::new(), reconciler.policy(&view).failover_after);
         for server in &view.world.servers {
             let Some(address) = server.admin.filter(|_| !server.stopped) else { continue };
             let role = view.role(server);
-            let line = self.lines.remove(&server.name).filter(|line| line.address == address);
+            let line = self
+                .lines
+                .remove(&server.name)
+                .filter(|line| (line.address, line.patience) == (address, patience));
             let line = line.unwrap_or_else(|| {
-                Line::open(
-                    address,
-                    &server.colour,
-                    reconciler.token.clone(),
-                    role,
-                    reconciler.policy(&view).failover_after,
-                )
+                Line::open(address, &server.colour, reconciler.token.clone(), role, patience)
             });
             line.role.send_if_modified(|told| std::mem::replace(told, role) != role);
             let contact = line.contact.lock().clone();

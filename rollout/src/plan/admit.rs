@@ -45,6 +45,12 @@ impl Planner<'_> {
     pub(super) fn admit(&mut self, wish: Wish, options: &Options) -> Result<Reply, String> {
         let (view, policy) = (self.view, self.policy);
         let nothing = |why: String| Ok(Reply { plan: vec![why], ..Reply::default() });
+        if let Some(operation) = self.record.operation.as_mut().filter(|op| op.phase == Phase::Overlap)
+            && (wish == Wish::Rollback || wish == (Wish::Cancel { id: operation.id }))
+        {
+            operation.abandoned = true;
+            return nothing(format!("the overlap is called off; traffic goes back to {}", operation.from));
+        }
         if let Some(busy) = self.record.operation.as_ref().filter(|operation| operation.phase.moved_traffic())
         {
             return Err(format!("traffic is already moving to {}; wait until that ends", busy.to));
@@ -86,6 +92,7 @@ impl Planner<'_> {
                 } else if operation.to == active {
                     return nothing(format!("{active} is already active"));
                 }
+                self.make_way_for_switch()?;
                 operation.phase = Phase::Gate;
             }
             Wish::Upgrade { revision, .. } if view.runs(active, &revision) => {
@@ -124,6 +131,25 @@ impl Planner<'_> {
         self.record.last_id = operation.id;
         self.record.operation = Some(operation);
         Ok(reply)
+    }
+
+    /// A switch must not throw away a version that is still starting.
+    fn make_way_for_switch(&mut self) -> Result<(), String> {
+        let Some(Operation { revision: Some(revision), to, phase, .. }) = &self.record.operation else {
+            return Ok(());
+        };
+        if *phase != Phase::Gate {
+            return Err(format!(
+                "{to} is still starting {}; switch once `tealway status` shows it ready, \
+                 or give that up with `tealway rollback`",
+                revision.label
+            ));
+        }
+        let message = format!("{to} is ready with {}, and a switch takes over", revision.label);
+        if let Some(staged) = self.record.operation.take_if(|operation| operation.no_switch) {
+            self.finish(&staged, true, message);
+        }
+        Ok(())
     }
 
     fn supersede(&mut self, why: &str) {

@@ -155,13 +155,13 @@ impl Planner<'_> {
     fn fail_over(&mut self, active: &str) -> bool {
         let view = self.view;
         let Some(reason) = view.dead(active) else { return false };
+        let mut colours = view.world.colours.iter().map(|colour| &colour.name);
+        let Some(to) = colours.find(|colour| view.works(colour)) else { return false };
         // Both colours are starting, and the standby merely happens to be first.
-        let young = view.live(active).all(|server| view.now.since(server.started) < BOOT_GRACE);
+        let young = view.live(active).chain(view.working(to)).all(|s| view.now.since(s.started) < BOOT_GRACE);
         if view.booting.is_some_and(|time| time < BOOT_GRACE) && young && view.problem(active).is_none() {
             return false;
         }
-        let mut colours = view.world.colours.iter().map(|colour| &colour.name);
-        let Some(to) = colours.find(|colour| view.works(colour)) else { return false };
         let message = format!("{active} is dead ({reason}), so traffic now goes to {to}");
         self.step.urgent = true;
         self.select(to, Event::warning(Event::FAILOVER, message));
@@ -191,6 +191,7 @@ impl Planner<'_> {
         // It is refused while traffic is moving, and then tried again.
         if self.admit(wish, &Default::default()).is_ok() {
             self.record.template = Some(template.id.clone());
+            self.record.operation.iter_mut().for_each(|operation| operation.declared = true);
         }
     }
 

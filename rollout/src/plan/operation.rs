@@ -8,7 +8,8 @@ use super::Planner;
 use crate::backend::{Action, Selector};
 use crate::record::{Operation, Phase, Repair};
 use crate::status::Event;
-use crate::time::brief;
+use crate::time::{brief, millis};
+use crate::view::Health;
 
 /// Probes in a row that must reach a colour before traffic is believed to go there.
 const PROBES: u32 = 3;
@@ -29,6 +30,11 @@ enum Next {
 impl Planner<'_> {
     pub(super) fn advance(&mut self, mut operation: Operation, active: &str) {
         let now = self.view.now;
+        if operation.declared && !operation.phase.moved_traffic() {
+            operation.no_switch = !self.policy.auto_switch;
+            operation.allow_missing = self.policy.allow_missing;
+            operation.overlap_ms = millis(self.policy.overlap);
+        }
         loop {
             let next = self.realign(&mut operation, active).unwrap_or_else(|| match operation.phase {
                 Phase::Roll => self.roll(&operation),
@@ -89,7 +95,12 @@ impl Planner<'_> {
             }
             Phase::Roll | Phase::Start | Phase::Gate if active == to => {
                 if operation.revision.as_ref().is_none_or(|revision| self.view.runs(to, revision)) {
-                    return Some(Next::Enter(Phase::Verify));
+                    // An old server may be all that serves there.
+                    let unproven = operation.phase != Phase::Gate && self.view.counted(to).next().is_none();
+                    return Some(match unproven {
+                        true => Next::Failed(format!("{to} was selected before its new version had started")),
+                        false => Next::Enter(Phase::Verify),
+                    });
                 }
                 // The colour that was to be rolled now has the traffic, so the other takes its part.
                 let standby = self.view.other(active)?;
@@ -187,10 +198,22 @@ impl Planner<'_> {
 
     fn overlap(&mut self, operation: &Operation) -> Next {
         let (view, Operation { from, to, id, .. }) = (self.view, operation);
-        let left = (operation.phase_since + Duration::from_millis(operation.overlap_ms)).since(view.now);
-        if let Some(reason) = view.dead(to).filter(|_| view.works(from)) {
+        let end = operation.phase_since + Duration::from_millis(operation.overlap_ms);
+        let left = end.since(view.now);
+        let doubtful = view.now.since(end) >= self.policy.verify_timeout
+            && !view.works(to)
+            && view.live(to).all(|server| view.contact(server).health != Health::Unsure);
+        let fault = match view.dead(to) {
+            Some(reason) => Some(format!("{to} is dead ({reason})")),
+            None if operation.abandoned => Some("the overlap was called off".to_owned()),
+            None => doubtful.then(|| format!("{to} is not seen working")),
+        };
+        if let Some(fault) = fault.filter(|_| view.works(from)) {
             self.step.urgent = true;
-            self.select(from, Event::warning("Reverted", format!("{to} is dead ({reason})")).of(*id));
+            self.select(
+                from,
+                Event::warning("Reverted", format!("{fault}; traffic stays on {from}")).of(*id),
+            );
         } else if left.is_zero() && view.works(to) {
             self.select(to, Event::normal(Event::SWITCHED, format!("traffic now goes to {to}")).of(*id));
         }
@@ -242,7 +265,8 @@ impl Planner<'_> {
                 return Next::Wait("replacing the supervisor".into());
             }
             // The upgrade may have been the mend for a version that never ran.
-            if operation.revision.is_some() && !view.works(from) && view.problem(from).is_some() {
+            let proven = operation.revision.is_some() && view.counted(to).next().is_some();
+            if proven && !view.works(from) && view.problem(from).is_some() {
                 self.record.repair = Some(Repair { colour: from.clone(), revision: revision.clone() });
             }
         }

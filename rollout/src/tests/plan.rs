@@ -250,6 +250,69 @@ fn a_template_that_changes_just_as_an_overlap_begins_waits_for_it() {
 }
 
 #[test]
+fn failover_to_a_leftover_server_fails_the_upgrade_and_spares_the_other_colour() {
+    let mut sim = Sim::running(1);
+    sim.view.world.template = Some(revision(BROKEN));
+    sim.run(10);
+    sim.freeze("blue");
+    sim.view.world.colours[0].problem = Some("it exited".into());
+    sim.run(20);
+    assert_eq!((sim.state().as_str(), sim.count("Failed")), ("blue:v1 green:broken -> green", 1));
+}
+
+#[test]
+fn a_new_leader_fails_over_at_once_to_a_standby_that_has_long_run() {
+    let mut sim = Sim::running(1);
+    sim.run(100);
+    sim.view.booting = Some(Duration::ZERO);
+    sim.view.world.servers.retain(|server| server.colour != "blue");
+    sim.run(1);
+    assert_eq!(sim.view.active(), Some("green"));
+}
+
+#[test]
+fn a_switch_does_not_throw_away_a_version_that_is_starting() {
+    let mut sim = Sim::running(1);
+    (sim.policy.auto_switch, sim.unreachable) = (false, Some("green"));
+    sim.view.world.template = Some(revision("v2"));
+    sim.run(1);
+    assert!(sim.ask(SWITCH, plain()).unwrap_err().contains("still starting v2"));
+    sim.run(10);
+    assert!(sim.carry_out(SWITCH, Options { force: true, ..plain() }).succeeded);
+    assert_eq!((sim.state().as_str(), sim.count("Failed")), ("blue:v1 green:v2 -> green", 0));
+}
+
+#[test]
+fn a_changed_policy_reaches_a_templates_upgrade_that_is_under_way() {
+    for (auto_switch, end) in [(true, "green"), (false, "blue")] {
+        let mut sim = Sim::running(1);
+        sim.unreachable = Some("green");
+        sim.view.world.template = Some(revision("v2"));
+        sim.run(50);
+        (sim.policy.allow_missing, sim.policy.auto_switch) = (1, auto_switch);
+        sim.run(10);
+        assert_eq!((sim.view.active(), sim.count("Finished")), (Some(end), 1));
+    }
+}
+
+#[test]
+fn an_overlap_goes_back_on_request_or_if_the_new_colour_stays_in_doubt() {
+    for wish in [Some(Wish::Rollback), Some(Wish::Cancel { id: 1 }), None] {
+        let mut sim = Sim::running(1);
+        sim.ask(SWITCH, Options { overlap_ms: Some(20_000), ..plain() }).unwrap();
+        sim.run(5);
+        if let Some(wish) = wish {
+            sim.ask(wish, plain()).unwrap();
+            sim.run(2);
+        } else {
+            sim.set_health("green", &Health::Unreadable("401".into()));
+            sim.run(90);
+        }
+        assert_eq!((sim.state().as_str(), sim.count("Failed")), ("blue:v1 green:v1 -> blue", 1));
+    }
+}
+
+#[test]
 fn a_reconciler_killed_at_any_turn_carries_on() {
     for turn in 0..15 {
         let mut sim = Sim::running(2);
