@@ -26,6 +26,8 @@ rollout:
   overlap: 4m
 
 server:
+  # A failover has no overlap, so a drained node must leave the load balancer another target.
+  replicas: 2
   settings:
     # A removed target may get new connections for two minutes more.
     drain-quiet: 2m

@@ -17,6 +17,8 @@ rollout:
   overlap: 1m
 
 server:
+  # A failover has no overlap, so a drained node must leave the load balancer another target.
+  replicas: 2
   # The cluster autoscaler waits ten minutes for a pod, and no longer.
   drainSeconds: 590
   settings:
