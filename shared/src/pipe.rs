@@ -66,23 +66,29 @@ impl Pipe for hyper_util::rt::TokioIo<hyper::upgrade::Upgraded> {
     fn abort(&mut self) {}
 }
 
-impl<P: Pipe + ?Sized> Pipe for Box<P> {
-    fn abort(&mut self) {
-        (**self).abort();
-    }
+macro_rules! pipe_through {
+    ($pointer:ty) => {
+        impl<P: Pipe + ?Sized> Pipe for $pointer {
+            fn abort(&mut self) {
+                (**self).abort();
+            }
 
-    fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
-        (**self).poll_recv(cx)
-    }
+            fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
+                (**self).poll_recv(cx)
+            }
 
-    fn poll_send(&mut self, cx: &mut Context<'_>, data: &mut Bytes) -> Poll<io::Result<()>> {
-        (**self).poll_send(cx, data)
-    }
+            fn poll_send(&mut self, cx: &mut Context<'_>, data: &mut Bytes) -> Poll<io::Result<()>> {
+                (**self).poll_send(cx, data)
+            }
 
-    fn poll_cancelled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        (**self).poll_cancelled(cx)
-    }
+            fn poll_cancelled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+                (**self).poll_cancelled(cx)
+            }
+        }
+    };
 }
+pipe_through!(Box<P>);
+pipe_through!(&mut P);
 
 pub async fn recv(pipe: &mut (impl Pipe + ?Sized)) -> io::Result<Option<Bytes>> {
     std::future::poll_fn(|cx| pipe.poll_recv(cx)).await
@@ -253,6 +259,18 @@ impl<P: Pipe> AsyncWrite for Rewound<P> {
 }
 
 impl<P: Pipe> Pipe for Rewound<P> {
+    fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
+        if self.first.is_empty() {
+            self.pipe.poll_recv(cx)
+        } else {
+            Poll::Ready(Ok(Some(std::mem::take(&mut self.first))))
+        }
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>, data: &mut Bytes) -> Poll<io::Result<()>> {
+        self.pipe.poll_send(cx, data)
+    }
+
     fn abort(&mut self) {
         self.pipe.abort();
     }

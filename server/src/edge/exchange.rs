@@ -181,10 +181,7 @@ impl Exchange<'_> {
     async fn connect(&self, lease: &Lease, search: &Search<'_>) -> Result<Carrier, Fault> {
         let (kind, link, generation) = (lease.tunnel.kind, &lease.link, lease.pool.generation());
         let connect = Connect { tunnel: lease.tunnel.id, h2: self.upgrade.is_none(), addresses: None };
-        // Bytes sent ahead on a link that turns out dead can never be proved undelivered. That risk is
-        // taken for a round trip, unless the link is quiet and a replica could have served.
-        let is_safe =
-            || self.head.method.is_idempotent() || link.is_fresh() || !search.has_other_agent(lease);
+        let is_safe = || self.head.method.is_idempotent() || search.can_risk(lease);
         let give_up = || search.has_better_link(lease);
         let opened = if kind == Kind::Http && self.payload.is_small() && is_safe() {
             link.open_ahead(connect, give_up).await

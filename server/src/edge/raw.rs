@@ -1,13 +1,18 @@
 //! Visitors of TCP and TLS passthrough tunnels.
 
+use std::time::Duration;
+
+use bytes::Bytes;
 use tealway_shared::link::stream::Connect;
-use tealway_shared::pipe::{BoxPipe, splice};
+use tealway_shared::pipe::{self, BoxPipe, Rewound, splice};
 
 use super::errors::Failure;
 use super::{Addresses, access};
 use crate::routes::Binding;
 use crate::routes::search::Search;
 use crate::state::Server;
+
+const FIRST_BYTES_WAIT: Duration = Duration::from_millis(2);
 
 pub(super) async fn serve(server: &Server, key: &str, visitor: BoxPipe, addresses: Addresses) {
     let mut visitor = ResetUnlessFinished(visitor, false);
@@ -37,16 +42,35 @@ async fn carry(
     let mut search = Search::new(server, key);
     let mut lease = search.next(&admits).await?;
     access::check_rate(server, key, &lease)?;
+    // In most protocols the visitor speaks first, and its bytes are here or just behind the handshake.
+    let first = tokio::time::timeout(FIRST_BYTES_WAIT, pipe::recv(visitor)).await.unwrap_or(Ok(None));
+    let first = first.map_err(|_| Failure::BadRequest("The connection broke."))?.unwrap_or_default();
     loop {
         let connect = Connect {
             tunnel: lease.tunnel.id,
             h2: false,
             addresses: Some((addresses.remote, addresses.local)),
         };
-        match lease.link.open(connect, || search.has_better_link(&lease)).await {
-            Ok(mut origin) => {
+        let opened = if !first.is_empty() && lease.link.can_send_ahead(first.len()) && search.can_risk(&lease)
+        {
+            lease
+                .link
+                .open_with(connect, &first)
+                .await
+                .ok_or(Failure::OriginFailed)?
+                .map(|pipe| (pipe, Bytes::new()))
+        } else {
+            lease
+                .link
+                .open(connect, || search.has_better_link(&lease))
+                .await
+                .map(|opened| (opened.pipe, first.clone()))
+        };
+        match opened {
+            Ok((mut origin, unsent)) => {
                 lease.note_success();
-                return splice(visitor, &mut origin.pipe).await.map_err(|_| Failure::OriginFailed);
+                let mut visitor = Rewound::new(unsent, visitor);
+                return splice(&mut visitor, &mut origin).await.map_err(|_| Failure::OriginFailed);
             }
             Err(refusal) => search.refused(lease, refusal),
         }

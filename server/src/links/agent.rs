@@ -48,12 +48,13 @@ pub(super) async fn serve(login: Login, caller: Caller, control: Channel<Msg>, d
     };
     login.settled.cancel();
     sender.send(&Message::Welcome(welcome(server)));
+    // These futures are boxed, or every idle link would keep room for them.
     let Some(admission) = admission else {
-        return relay::serve(&login, &hello, sender, receiver, data).await;
+        return Box::pin(relay::serve(&login, &hello, sender, receiver, data)).await;
     };
 
     let buffers = Buffers::new(limits.max_link_buffer, server.buffers.clone());
-    let Ok(opener) = Opener::start(data, &login.wire, buffers).await else { return };
+    let Ok(opener) = Box::pin(Opener::start(data, &login.wire, buffers)).await else { return };
     let link = Link::new(login.wire.clone(), &hello.label, Transport::Agent(opener, sender.clone()));
     link.single_homed.store(hello.single_homed, Relaxed);
     let Hello { instance, uptime_ms, .. } = hello;

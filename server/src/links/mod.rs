@@ -17,9 +17,10 @@ use parking_lot::Mutex;
 use tealway_shared::link::mux::Opener;
 use tealway_shared::link::stream::{Accepted, Connect, Receipt, Refusal};
 use tealway_shared::link::wire::Wire;
-use tealway_shared::link::{PING_INTERVAL, control};
+use tealway_shared::link::{PING_INTERVAL, coarse, control, window};
 use tealway_shared::pipe::BoxPipe;
 use tealway_shared::protocol::{Message, Served};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 
 use crate::routes::{Binding, Routes};
@@ -126,6 +127,29 @@ impl Link {
         Ok(Opened { receipt: stream.receipt(), pipe: Box::new(stream), accepted: Accepted::default() })
     }
 
+    /// Whether [`Self::open_with`] can take this many bytes.
+    pub fn can_send_ahead(&self, count: usize) -> bool {
+        !self.is_stock() && count <= window::LEAST
+    }
+
+    /// Opens a stream with its first bytes behind the CONNECT, and waits for the answer. `None` means
+    /// that none came, so they may have been delivered.
+    pub async fn open_with(&self, connect: Connect, first: &[u8]) -> Option<Result<BoxPipe, Refusal>> {
+        let (Transport::Agent(opener, _) | Transport::Peer(opener, _)) = &self.transport else {
+            return Some(Err(Refusal::Gone));
+        };
+        self.probe();
+        let mut stream = match opener.open(connect) {
+            Ok(stream) => stream,
+            Err(refusal) => return Some(Err(refusal)),
+        };
+        let opening = async { stream.write_all(first).await.ok().zip(stream.accepted().await.ok()) };
+        match tokio::time::timeout(OPEN_TIMEOUT, opening).await.ok()? {
+            Some(_) => Some(Ok(Box::new(stream))),
+            None => stream.receipt().get().copied().map(Err),
+        }
+    }
+
     pub fn report(&self, served: Served) {
         if let Transport::Agent(_, control) | Transport::Peer(_, control) = &self.transport {
             control.send_unless_busy(&Message::Served(served));
@@ -215,7 +239,7 @@ impl Link {
     async fn keep_up(&self, routes: &Routes) -> &'static str {
         let (heartbeat, pooled_for) =
             if self.is_peer() { (POOLED_FOR_PEER, POOLED_FOR_PEER) } else { (HEARTBEAT, POOLED_FOR) };
-        let (mut was_doubtful, mut next_beat) = (false, Instant::now() + heartbeat);
+        let (mut was_doubtful, mut next_beat) = (false, coarse(Instant::now() + heartbeat));
         self.ping();
         loop {
             let wake =
@@ -231,9 +255,12 @@ impl Link {
                 }
             }
             if Instant::now() >= next_beat {
-                next_beat = Instant::now() + heartbeat;
+                next_beat = coarse(Instant::now() + heartbeat);
                 // On a busy link the other end's pings may be stuck behind its own bulk.
-                if self.load() > 0 || self.wire.heard().elapsed() > PING_INTERVAL || self.is_peer() {
+                if self.load() > 0
+                    || self.wire.heard().elapsed() > PING_INTERVAL + FRESH_FOR
+                    || self.is_peer()
+                {
                     self.ping();
                 }
                 self.bindings().iter().for_each(|binding| binding.pool.sweep(pooled_for));

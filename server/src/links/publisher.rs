@@ -33,7 +33,8 @@ pub struct Publisher {
     link: Arc<Link>,
     admission: Admission,
     source: Source,
-    offers: BTreeMap<u64, Offer>,
+    /// Boxed, because a tree's node has room for eleven and most links have one.
+    offers: BTreeMap<u64, Box<Offer>>,
 }
 
 /// A refused offer is kept too, since a new grant may admit it.
@@ -91,7 +92,7 @@ impl Publisher {
         let mut offer =
             Offer { since: ago(tunnel.age_ms), tunnel, binding: None, refusal: None, _counted: counted };
         let outcome = self.bind(&mut offer);
-        self.offers.insert(id, offer);
+        self.offers.insert(id, Box::new(offer));
         outcome
     }
 

@@ -78,9 +78,11 @@ impl<'a> Search<'a> {
         binding.state().doubtful && self.others(binding).any(|other| !other.state().doubtful)
     }
 
-    /// Whether the visitor could be served without this binding's agent.
-    pub fn has_other_agent(&self, binding: &Binding) -> bool {
-        self.others(binding).any(|other| other.source.agent != binding.source.agent)
+    /// Bytes sent ahead on a link that turns out dead can never be proved undelivered. That risk is worth a
+    /// round trip, unless the link is quiet and a replica could serve.
+    pub fn can_risk(&self, binding: &Binding) -> bool {
+        binding.link.is_fresh()
+            || self.others(binding).all(|other| other.source.agent == binding.source.agent)
     }
 
     fn others(&self, binding: &Binding) -> impl Iterator<Item = Arc<Binding>> {

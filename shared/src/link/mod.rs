@@ -15,9 +15,18 @@ pub mod stream;
 pub mod window;
 pub mod wire;
 
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 /// How often the dialling end pings.
-pub const PING_INTERVAL: Duration = Duration::from_secs(4);
+pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// A link on which no byte has arrived for this long is dead.
 pub const DEAD_AFTER: Duration = Duration::from_secs(13);
+
+/// Rounds a deadline up, so that the timers of thousands of links wake their thread together.
+pub fn coarse(deadline: Instant) -> Instant {
+    const GRAIN: Duration = Duration::from_millis(100);
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let past = deadline.saturating_duration_since(*EPOCH).subsec_nanos() % GRAIN.subsec_nanos();
+    deadline + (GRAIN - Duration::from_nanos(past.into()))
+}

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 pub(super) const INITIAL: u32 = 256 << 10;
 /// Keeps every stream moving, however full the budget.
-const LEAST: usize = 16 << 10;
+pub const LEAST: usize = 16 << 10;
 const MOST: usize = 16 << 20;
 /// Even with no distance, the two ends take about this long to react to each other.
 const LEAST_RTT: Duration = Duration::from_millis(2);

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, ReadHalf, WriteHalf};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::DEAD_AFTER;
 use super::outbox::Outbox;
+use super::{DEAD_AFTER, coarse};
 use crate::pipe::{BoxPipe, drain_into, poll_chunk};
 
 /// Bulk waits above this backlog, which is what a small reply may have to queue behind.
@@ -137,7 +137,7 @@ impl Wire {
     pub async fn ended(&self) -> &'static str {
         loop {
             let heard = self.heard();
-            let wait = tokio::time::sleep_until((heard + DEAD_AFTER).into());
+            let wait = tokio::time::sleep_until(coarse(heard + DEAD_AFTER).into());
             if self.closed.run_until_cancelled(wait).await.is_none() {
                 return "the connection closed";
             }
