@@ -196,7 +196,9 @@ struct Lane<'a> {
 impl Lane<'_> {
     /// Carries one direction. An end or an error travels in order, behind the bytes.
     async fn pump(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
-        let (sender, mut in_flight) = mpsc::channel(8);
+        // A long path holds much, or its delay would also be a throttle.
+        let (sender, mut in_flight) =
+            mpsc::channel(if self.rules.borrow().delay.is_zero() { 8 } else { 1024 });
         let reading = async move {
             let mut left = self.allowance.map_or(usize::MAX, |allowance| allowance.bytes);
             let whole = left;

@@ -73,6 +73,8 @@ async fn only_requests_inside_a_killed_process_or_a_cut_link_fail() {
         system.random.shuffle(&mut deck);
         for fault in deck {
             println!("seed {seed}, {:.1?}: {fault:?}", began.elapsed());
+            // Otherwise every fault would strike just as the workers rest.
+            sleep(millis(system.random.u64(50..400))).await;
             let (before, struck) = (load.so_far().failed.len(), Instant::now());
             let excuse = system.inflict(fault).await;
             system.recover().await;

@@ -99,7 +99,8 @@ async fn twenty_handovers_with_slow_posts_in_flight_fail_nothing() {
 #[tokio::test]
 async fn a_lone_agent_stopped_and_started_again_fails_nothing() {
     let origin = Origin::start().await;
-    let Scene { site, mut agent, visitor, server: _server } = Scene::of(&origin).await;
+    let Scene { site, mut agent, visitor, server: _server } =
+        Scene::with(&origin, &["--tunnel-wait", "60s"]).await;
     let load = Load::on(visitor, &origin.ledger).workers(8).slow_posts(millis(100)).start();
     for gap in [millis(0), millis(200), millis(2500)] {
         load.progress().await;
@@ -169,11 +170,19 @@ async fn a_silent_link_gets_no_requests_before_it_is_declared_dead() {
     let (old, new) = origins().await;
     let (Scene { site, server, visitor, .. }, network) = &Scene::over_network(&old, |_| {}).await;
     let _replica = site.agent().server(server.ssh).tunnel("web", &new).start().await;
+    until("both links are used", async || visitor.echo().await.origin == "old").await;
     network.blackhole();
     let began = Instant::now();
+    let gets = Load::on(visitor.clone(), &old.ledger).workers(1).start();
+    let caught = [visitor.begin_get("/"), visitor.begin_get("/")];
     until("the link shows as silent", async || server.tunnels().await.iter().any(|tunnel| tunnel.silent))
         .await;
     println!("measured: a silent link is passed over after {:.1?}", began.elapsed());
+
+    for request in caught {
+        assert_eq!(request.join().await.unwrap().echo().origin, "new");
+    }
+    assert!(gets.finish().await.failed.is_empty());
 
     // The silent link is idle, so least load alone would choose it.
     let _busy = (visitor.websocket().await, visitor.websocket().await);
@@ -197,8 +206,7 @@ async fn a_restarted_agent_is_not_locked_out_by_its_own_dead_link() {
     let mut socket = visitor.websocket().await;
     println!("measured: an agent restarted behind its dead link serves after {:.1?}", began.elapsed());
     assert_all_go_to(visitor, "new").await;
-    // Had any request tried the dead link, it would have waited for that link's end.
-    assert_eq!(server.status().await.tunnels, 2);
+    assert!(server.metrics().await.contains("retries_total 0\n"), "a request tried the dead link");
 
     network.heal();
     server.holds(1).await;

@@ -116,7 +116,7 @@ async fn links_cut_at_random_points_leave_the_table_empty() {
 }
 
 #[tokio::test]
-#[ignore = "takes a minute"]
+#[ignore = "takes minutes"]
 async fn a_thousand_links_cut_at_random_points_leave_the_table_empty() {
     cut_links(1000).await;
 }
