@@ -4,7 +4,11 @@ groups:
   - name: tealway
     rules:
       - alert: TealwayDown
-        expr: max by (namespace, job) (tealway_rollout_healthy_colours) == 0
+        # A dead pair exports nothing, so servers that were there within the week and are gone count too.
+        expr: |
+          max by (namespace, job) (tealway_rollout_healthy_colours) == 0
+            or (max by (namespace, job) (max_over_time(tealway_server_ready[7d]))
+              unless max by (namespace, job) (tealway_server_ready))
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -27,15 +31,23 @@ groups:
           summary: The standby lacks tunnels or has other settings. `tealway status` names them.
 
       - alert: TealwayErrorRate
-        # The second condition keeps a nearly idle server from paging anyone.
+        # The second condition keeps a nearly idle server quiet.
         expr: |
           sum by (namespace, job) (rate(tealway_server_errors_total{code=~"agent-away|origin-refused|origin-failed|too-slow|overloaded"}[5m]))
             / sum by (namespace, job) (rate(tealway_server_requests_total[5m])) > 0.05
             and sum by (namespace, job) (rate(tealway_server_requests_total[5m])) > 0.1
         for: 5m
-        labels: {severity: critical}
+        # One developer's stopped app is enough for this on a quiet server.
+        labels: {severity: warning}
         annotations:
           summary: Tealway answers {{ $value | humanizePercentage }} of requests with its own 502, 503 or 504.
+
+      - alert: TealwayOverloaded
+        expr: sum by (namespace, job) (rate(tealway_server_errors_total{code="overloaded"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Servers refuse requests because they have reached a limit.
 
       - alert: TealwayFailover
         expr: sum by (namespace, job) (increase(tealway_rollout_failovers_total[15m])) > 0

@@ -55,7 +55,7 @@ tests:
       - alertname: TealwayErrorRate
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {job: t, severity: critical}
+          - exp_labels: {job: t, severity: warning}
             exp_annotations:
               summary: Tealway answers 10% of requests with its own 502, 503 or 504.
 
@@ -128,3 +128,35 @@ tests:
           - exp_labels: {job: t, severity: warning}
             exp_annotations:
               summary: This agent lacks a link that it should have. Run `tealway doctor` with its settings.
+
+  - name: a pair that has vanished is down, and one server that has is not
+    interval: 1m
+    input_series:
+      - series: tealway_server_ready{job="t", instance="blue-1"}
+        values: 1x3 stale
+      - series: tealway_server_ready{job="t", instance="green-2"}
+        values: 1x10 stale
+    alert_rule_test:
+      - {alertname: TealwayDown, eval_time: 10m, exp_alerts: []}
+      - alertname: TealwayDown
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {job: t, severity: critical}
+            exp_annotations:
+              summary: No colour has a working server. Run `tealway doctor`.
+
+  - name: only the servers' own limits page anyone
+    interval: 1m
+    input_series:
+      - series: tealway_server_errors_total{job="t", code="origin-refused"}
+        values: 0+60x30
+      - series: tealway_server_errors_total{job="t", code="overloaded"}
+        values: 0x15 60+60x15
+    alert_rule_test:
+      - {alertname: TealwayOverloaded, eval_time: 14m, exp_alerts: []}
+      - alertname: TealwayOverloaded
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {job: t, severity: critical}
+            exp_annotations:
+              summary: Servers refuse requests because they have reached a limit.
