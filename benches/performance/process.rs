@@ -129,6 +129,11 @@ pub fn resident_kib(id: u32) -> Result<f64> {
     memory_kib(id, "Rss:")
 }
 
+/// Without the pages of the binary and its libraries, which the kernel shares and can drop.
+pub fn anonymous_kib(id: u32) -> Result<f64> {
+    memory_kib(id, "Anonymous:")
+}
+
 /// Counts a page that several processes share once.
 pub fn proportional_kib(ids: &[u32]) -> Result<f64> {
     ids.iter().map(|&id| memory_kib(id, "Pss:")).sum()

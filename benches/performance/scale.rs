@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::crowd::{Crowd, TUNNEL};
 use crate::distance::latency;
 use crate::pair::{Pair, Server, status_of};
-use crate::process::{cpu, descriptors, kill, resident_kib};
+use crate::process::{anonymous_kib, cpu, descriptors, kill, resident_kib};
 use crate::report::{Column, percentile, side_by_side, whole};
 use crate::site::{SMALL, Site, host};
 use crate::visitor::{Route, Steady};
@@ -78,6 +78,7 @@ async fn measure(agents: u32, rest: Duration) -> Result<Column> {
     column.note("a server's descriptors", whole(descriptors(active.id)?));
     column.add("the supervisor's memory", resident_kib(pair.process.id())? / 1024.0, "MiB");
     column.add("an idle `tealway agent` with two links", resident_kib(agent.id())? / 1024.0, "MiB");
+    column.add("of that, not mapped from files", anonymous_kib(agent.id())? / 1024.0, "MiB");
 
     column.add("`tealway status`", latency(async || pair.command("status", &[]).await).await?, "ms");
     let gate = latency(async || pair.command("switch", &["--dry-run"]).await).await?;
