@@ -48,6 +48,8 @@ pub struct Target {
 
 pub struct Client {
     transport: Transport,
+    /// The pair's state folder, if that is known.
+    pub state_dir: Option<PathBuf>,
 }
 
 enum Transport {
@@ -75,19 +77,22 @@ impl Client {
                 return Self::cluster(&target.cluster).await.context(none);
             }
         };
-        let noted = || Some(Secret::new(text::read(&folder?.join(TOKEN_FILE)).ok()?.trim()));
-        Ok(Self::pair(address, target.token.load()?.or_else(noted)))
+        // A folder's token can run a binary, so it goes only to that folder's own pair.
+        let folder = folder.filter(|folder| noted_address(folder).is_ok_and(|own| own == dialable(address)));
+        let noted = || Some(Secret::new(text::read(&folder.as_ref()?.join(TOKEN_FILE)).ok()?.trim()));
+        let token = target.token.load()?.or_else(noted);
+        Ok(Self { state_dir: folder, ..Self::pair(address, token) })
     }
 
-    pub fn pair(mut address: SocketAddr, token: Option<Secret>) -> Self {
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        Self { transport: Transport::Pair { address, token } }
+    pub fn pair(address: SocketAddr, token: Option<Secret>) -> Self {
+        Self { transport: Transport::Pair { address: dialable(address), token }, state_dir: None }
     }
 
     pub async fn cluster(settings: &ClusterSettings) -> Result<Self> {
-        Ok(Self { transport: Transport::Cluster(Box::new(Cluster::connect(settings).await?)) })
+        Ok(Self {
+            transport: Transport::Cluster(Box::new(Cluster::connect(settings).await?)),
+            state_dir: None,
+        })
     }
 
     pub fn is_pair(&self) -> bool {
@@ -143,4 +148,9 @@ fn noted_address(folder: &Path) -> Result<SocketAddr> {
         ),
         Err(error) => Err(keys::unreadable(&path, &error)).context("--state-dir"),
     }
+}
+
+/// The address at which this host reaches one of its own listeners.
+pub(crate) fn dialable(address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address }
 }

@@ -101,6 +101,8 @@ pub struct Outcome {
 pub struct Repair {
     pub colour: String,
     pub revision: Revision,
+    /// What it has now is unwanted even if it runs, so failover must not find it there.
+    pub rejected: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use console::style;
+use tealway_rollout::client::{Client, Target};
 use tealway_rollout::gate::plural;
 use tealway_rollout::request::{Change, Options, Request, Source};
 use tealway_rollout::time::millis;
@@ -19,6 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::stage::{Scene, Stage};
 use self::traffic::{Tally, Traffic};
+use super::dashboard::Dashboard;
 use super::status::table;
 use super::switch::follow::{Progress, follow};
 use crate::cli::Context;
@@ -62,6 +64,8 @@ pub async fn run(args: Args, _: Context) -> Result<ExitCode> {
 async fn perform(args: &Args, stage: &mut Stage) -> Result<ExitCode> {
     heading("Starting two servers, DNS and an agent, all on this machine");
     let scene = stage.set(args.app_port, &mut Progress::new("  ")).await?;
+    let target = Target { state_dir: Some(stage.state_dir()), ..Target::default() };
+    let dashboard = Dashboard::start(Client::connect(&target).await?)?;
     let traffic = Traffic::start(&scene).await?;
     tokio::time::sleep(INTERVAL).await;
 
@@ -77,7 +81,7 @@ async fn perform(args: &Args, stage: &mut Stage) -> Result<ExitCode> {
     if args.once {
         return Ok(if tally.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
-    invite(&scene, stage);
+    invite(&scene, stage, &dashboard.url);
     bail!("{}", stage.collapse().await)
 }
 
@@ -122,11 +126,12 @@ fn report(tally: &Tally) {
     }
 }
 
-fn invite(scene: &Scene, stage: &Stage) {
+fn invite(scene: &Scene, stage: &Stage, dashboard: &str) {
     let program = std::env::args().next().unwrap_or("tealway".into());
     let url = |host: &str| style(format!("http://{host}:{}", scene.http.port())).cyan().underlined();
     heading("It is still running");
     say(&format!("  Open        {}  (or {})", url("demo.localhost"), url("localhost")));
+    say(&format!("  Dashboard   {}", style(dashboard).cyan().underlined()));
     for (what, command) in [("Watch", "status --watch"), ("Switch", "switch"), ("Upgrade", "upgrade")] {
         let folder = stage.state_dir().display().to_string();
         say(&format!("  {what:<12}{} {command} --state-dir {}", quoted(&program), quoted(&folder)));

@@ -11,7 +11,7 @@ use tealway_rollout::Policy;
 use tealway_rollout::pair::{self, COLOURS, Launch, Port};
 use tealway_server::settings::Common;
 use tealway_shared::admin::TokenSettings;
-use tealway_shared::keys::{Fingerprint, KeySource};
+use tealway_shared::keys::{self, Fingerprint, KeySource};
 use tealway_shared::net::parse_listen;
 use tealway_shared::settings::{self, Secret, parse_duration};
 use tealway_shared::text;
@@ -109,7 +109,8 @@ fn host_key_files(sources: &[KeySource], state_dir: &Path) -> Result<Vec<(PathBu
         let path = match source {
             KeySource::File(path) => path.clone(),
             KeySource::Text(key) => {
-                let path = state_dir.join(format!("host_key_given_{}", files.len() + 1));
+                let path =
+                    state_dir.join(format!("host_key_given_{}", keys::owner_of(source.load()?.public_key())));
                 text::write_private(&path, key.as_bytes()).with_context(|| path.display().to_string())?;
                 path
             }

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, bail};
 use tealway_rollout::client::{Client, Target};
+use tealway_rollout::pair::moved_on_from;
 use tealway_rollout::request::{Change, Source};
 
 use super::switch::follow::{self, ChangeSettings, ROLL_TIMEOUT};
@@ -45,7 +46,17 @@ pub async fn run(args: Args, _: Context) -> Result<ExitCode> {
         ),
         (None, _, false) => bail!("--image: {} runs images; say which to upgrade to", client.describe()),
         (None, Some(binary), true) => Source::Binary(std::path::absolute(binary).context("--binary")?),
-        (None, None, true) => Source::Binary(std::env::current_exe().context("--binary")?),
+        (None, None, true) => {
+            let own = std::env::current_exe().context("--binary")?;
+            if let Some(active) = client.state_dir.as_ref().and_then(|folder| moved_on_from(folder, &own)) {
+                bail!(
+                    "--binary: the pair has moved on from this binary; give {} to keep its version, or {} to return",
+                    active.display(),
+                    own.display()
+                );
+            }
+            Source::Binary(own)
+        }
     };
     let change = Change::Upgrade { source, no_switch: args.no_switch };
     follow::run(&client, change, &args.change, ROLL_TIMEOUT).await

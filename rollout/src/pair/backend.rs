@@ -1,6 +1,5 @@
 //! The pair's processes, as the reconciler sees and changes them.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use super::door::Port;
 use super::fleet::{Adoption, Fleet};
 use super::{COLOURS, Supervisor, handover, store};
 use crate::backend::{Action, Backend, ColourState, Revision, Selector, Server, World};
+use crate::client::dialable;
 use crate::driver::KEPT_EVENTS;
 use crate::record::Record;
 use crate::request::Source;
@@ -69,7 +69,7 @@ impl Backend for Processes {
             },
             colours: colours.into(),
             servers: servers.collect(),
-            entrance: fleet.door.address(&Port::Http).map(reachable),
+            entrance: fleet.door.address(&Port::Http).map(dialable),
             own_revision: Some(fleet.own.id.clone()),
             ..World::default()
         })
@@ -187,15 +187,5 @@ impl Processes {
             }
         }
         Ok(())
-    }
-}
-
-/// An address at which this host reaches one of its own listeners.
-pub fn reachable(address: SocketAddr) -> SocketAddr {
-    match address.ip() {
-        ip if ip == Ipv4Addr::UNSPECIFIED || ip == Ipv6Addr::UNSPECIFIED => {
-            (Ipv4Addr::LOCALHOST, address.port()).into()
-        }
-        _ => address,
     }
 }

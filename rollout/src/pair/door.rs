@@ -97,6 +97,17 @@ impl Door {
         self.listeners.insert(port, Listener { socket, _task: AbortOnDropHandle::new(task) });
     }
 
+    /// No successor will come, so a server that went on taking visitors would never become quiet.
+    pub fn close(&mut self, supervisor: &Arc<Supervisor>) {
+        for (port, listener) in std::mem::take(&mut self.listeners) {
+            // Closing it would reset those in the kernel's queue.
+            let queued = std::iter::from_fn(|| rustix::net::accept(&*listener.socket).ok());
+            for socket in queued.take(MAX_WAITING) {
+                self.readmit(supervisor, port.clone(), socket);
+            }
+        }
+    }
+
     /// Listens on the granted TCP ports and no others, on the HTTP port's host.
     pub fn grant(&mut self, supervisor: &Arc<Supervisor>, granted: &BTreeSet<u16>) {
         self.listeners.retain(|port, _| !matches!(port, Port::Tcp(number) if !granted.contains(number)));

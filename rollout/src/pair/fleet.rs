@@ -29,6 +29,8 @@ pub struct Fleet {
     pub own: Revision,
     /// The settings as the last few upgrades read them.
     pub launches: VecDeque<(Revision, Launch)>,
+    /// By revision id, the settings that each was first started with. An old binary may not know newer ones.
+    pub started_with: BTreeMap<String, Launch>,
     pub adoption: Adoption,
     pub events: VecDeque<Event>,
     /// Some server has been ready, so the settings are sound.
@@ -110,7 +112,10 @@ impl Fleet {
     fn start(&mut self, supervisor: &Supervisor, colour: &str) {
         let Some(revision) = self.stored.colours.get(colour).cloned() else { return };
         let launch = self.launches.iter().find(|(known, _)| known.id == revision.id);
-        let mut launch = launch.map_or(&supervisor.settings.launch, |(_, launch)| launch).clone();
+        let launch = launch.map_or(&supervisor.settings.launch, |(_, launch)| launch);
+        self.started_with.retain(|id, _| self.stored.revisions().any(|known| known.id == *id));
+        let mut launch =
+            self.started_with.entry(revision.id.clone()).or_insert_with(|| launch.clone()).clone();
         launch.environment.push(("TEALWAY_ADMIN_TOKEN".into(), supervisor.token.expose().into()));
         self.stored.serial += 1;
         let binary = supervisor.store.binary(&revision.spec);

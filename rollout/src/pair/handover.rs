@@ -3,6 +3,7 @@
 //! The new binary gets the same arguments, and [`VARIABLE`] says why it was started: `check` to prove
 //! that it can take over, `boot` to start afresh, or the number of a descriptor that holds a [`Handover`].
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, BufReader, Seek, Write};
@@ -55,6 +56,7 @@ pub struct Handover {
     pub format: u32,
     pub own: Revision,
     pub stored: Stored,
+    pub started_with: BTreeMap<String, Launch>,
     pub token: String,
     pub events: Vec<Event>,
     pub lock: Descriptor,
@@ -166,6 +168,7 @@ pub async fn replace(supervisor: &Supervisor, revision: &Revision) -> Result<Inf
         format: FORMAT,
         own: revision.clone(),
         stored: fleet.stored.clone(),
+        started_with: fleet.started_with.clone(),
         token: supervisor.token.expose().into(),
         events: fleet.events.iter().cloned().collect(),
         lock: keep(supervisor.lock.as_fd()),

@@ -92,6 +92,14 @@ pub fn make_state_dir(folder: &Path) -> Result<()> {
     Store { folder: folder.to_owned() }.create()
 }
 
+/// The stored copy of the active version, if `binary` is another that the pair has run before.
+pub fn moved_on_from(state_dir: &Path, binary: &Path) -> Option<PathBuf> {
+    let store = Store { folder: state_dir.to_owned() };
+    let (stored, (_, digest)) = (store.load().ok()?, store::open_binary(binary).ok()?);
+    let active = stored.colours.get(&stored.active)?;
+    (active.spec != digest && stored.known.contains(&digest)).then(|| store.binary(&active.spec))
+}
+
 /// Ends a Tealway process without a drain, by two signals. Unlike SIGKILL, that lets it clear up.
 pub fn stop_at_once(pid: u32) {
     for signal in [Signal::INT, Signal::TERM] {
@@ -169,10 +177,14 @@ impl Supervisor {
     }
 
     /// Passes the first signal on, and returns when there is to be no more waiting.
-    async fn obey(&self, signals: &mut Signals) {
+    async fn obey(self: &Arc<Self>, signals: &mut Signals) {
         let stop = signals.next().await;
         tracing::info!("stopping; a second signal ends every stream at once");
-        self.fleet.lock().closing = true;
+        {
+            let mut fleet = self.fleet.lock();
+            fleet.closing = true;
+            fleet.door.close(self);
+        }
         let drain = async {
             if stop == Stop::Interrupt {
                 self.fleet.lock().children.iter().for_each(|child| child.signal(Signal::INT));

@@ -12,13 +12,12 @@ use tealway_shared::net;
 use tealway_shared::settings::Secret;
 use tokio::net::TcpListener;
 
-use super::backend::reachable;
 use super::child::Child;
 use super::fleet::Fleet;
 use super::handover::{self, Handover};
 use super::store::{self, Store};
 use super::{COLOURS, Settings, Supervisor};
-use crate::client::{ADDRESS_FILE, TOKEN_FILE};
+use crate::client::{ADDRESS_FILE, TOKEN_FILE, dialable};
 
 /// With `may_pass_on`, a pair that has been upgraded is started by the binary that it was upgraded to.
 pub async fn afresh(settings: Settings, may_pass_on: bool) -> Result<Arc<Supervisor>> {
@@ -46,7 +45,7 @@ pub async fn afresh(settings: Settings, may_pass_on: bool) -> Result<Arc<Supervi
         Some(active) if active.spec == digest => own = active.clone(),
         Some(active) if may_pass_on => {
             tracing::info!(
-                "this pair was last upgraded to {}, so that runs; `tealway upgrade` moves it to {}",
+                "this pair was last upgraded to {}, so that runs; `tealway upgrade --binary` moves it to {}",
                 active.label,
                 own.label
             );
@@ -65,7 +64,7 @@ pub async fn afresh(settings: Settings, may_pass_on: bool) -> Result<Arc<Supervi
     // The token is new at each start, since whoever took the port meanwhile may have been sent the old.
     let token = settings.token.clone().unwrap_or_else(|| Secret::new(new_instance() + &new_instance()));
     store.write(TOKEN_FILE, token.expose())?;
-    store.write(ADDRESS_FILE, &reachable(admin.local_addr()?).to_string())?;
+    store.write(ADDRESS_FILE, &dialable(admin.local_addr()?).to_string())?;
 
     let fleet = Fleet { stored, own, ..Fleet::default() };
     let supervisor = Supervisor::new(settings, token, lock, admin.into_std()?, fleet);
@@ -77,10 +76,12 @@ pub async fn afresh(settings: Settings, may_pass_on: bool) -> Result<Arc<Supervi
 
 /// Traffic is flowing, so a setting that cannot be followed is only a warning.
 pub fn take_over(settings: Settings, handover: Handover) -> Result<Arc<Supervisor>> {
-    let Handover { own, stored, token, events, lock, admin, listeners, sockets, children, .. } = handover;
+    let Handover {
+        own, stored, started_with, token, events, lock, admin, listeners, sockets, children, ..
+    } = handover;
     let admin = std::net::TcpListener::from(admin.take()?);
     warn_if_moved("admin", admin.local_addr().ok(), settings.admin);
-    let fleet = Fleet { stored, own, events: events.into(), booted: true, ..Fleet::default() };
+    let fleet = Fleet { stored, own, started_with, events: events.into(), booted: true, ..Fleet::default() };
     let supervisor = Supervisor::new(settings, Secret::new(token), lock.take()?.into(), admin, fleet);
     let mut fleet = supervisor.fleet.lock();
     for (facts, [near_end, far_end, log]) in children {

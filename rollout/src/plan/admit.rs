@@ -82,6 +82,7 @@ impl Planner<'_> {
                     return nothing("it has already ended".into());
                 };
                 self.give_up(&cancelled, format!("it was cancelled; traffic stays on {active}"));
+                self.reject();
                 return nothing(format!("cancelled; traffic stays on {active}"));
             }
             Wish::Switch { colour } => {
@@ -97,6 +98,7 @@ impl Planner<'_> {
             }
             Wish::Upgrade { revision, .. } if view.runs(active, &revision) => {
                 self.supersede(&format!("{active} is to keep {}", revision.label));
+                self.reject();
                 return nothing(format!("{active} is active and already runs {}", revision.label));
             }
             Wish::Upgrade { revision, no_switch } => {
@@ -105,6 +107,7 @@ impl Planner<'_> {
             }
             Wish::Rollback if self.record.operation.as_ref().is_some_and(|op| op.kind == Kind::Upgrade) => {
                 self.supersede("it was rolled back");
+                self.reject();
                 return nothing(format!("the upgrade under way is given up; traffic stays on {active}"));
             }
             Wish::Rollback => {

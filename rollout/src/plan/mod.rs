@@ -210,8 +210,9 @@ impl Planner<'_> {
 
     /// Gives a standby that an upgrade left broken something that works, so that failover is possible.
     fn repair(&mut self, active: &str) {
-        let Some(Repair { colour, revision }) = self.record.repair.clone() else { return };
-        if colour == active || self.view.runs(&colour, &revision) || self.view.unready(&colour).is_none() {
+        let Some(Repair { colour, revision, rejected }) = self.record.repair.clone() else { return };
+        let will_do = !rejected && self.view.unready(&colour).is_none();
+        if colour == active || self.view.runs(&colour, &revision) || will_do {
             self.record.repair = None;
         } else if self.view.world.selector == Selector::Colour(active.to_owned()) {
             let event = Event::normal("Repaired", format!("{colour} is given {} instead", revision.label));
@@ -259,12 +260,17 @@ impl Planner<'_> {
         self.record.outcomes.drain(..surplus);
     }
 
+    /// Makes the standby lose the version of the operation just given up, even if that runs.
+    fn reject(&mut self) {
+        self.record.repair.iter_mut().for_each(|repair| repair.rejected = true);
+    }
+
     /// Ends an operation that has not moved traffic.
     fn give_up(&mut self, operation: &Operation, message: String) {
         if let Some(revision) = operation.replaced.clone()
             && operation.revision.as_ref().is_some_and(|new| self.view.runs(&operation.to, new))
         {
-            self.record.repair = Some(Repair { colour: operation.to.clone(), revision });
+            self.record.repair = Some(Repair { colour: operation.to.clone(), revision, rejected: false });
         }
         self.finish(operation, false, message);
     }

@@ -70,7 +70,12 @@ impl Planner<'_> {
                 && now.since(operation.phase_since) < GATE_LIFE;
             if operation.deadline.is_some_and(|deadline| now >= deadline) && !flipping && !unseen {
                 let waited = brief(now.since(operation.started));
-                return self.give_up(&operation, format!("after {waited}, {why}; traffic stays on {active}"));
+                self.give_up(&operation, format!("after {waited}, {why}; traffic stays on {active}"));
+                // A version that only lacks tunnels stays, for a later switch.
+                if self.view.current_gate().is_some_and(|gate| !gate.obstacles.is_empty()) {
+                    self.reject();
+                }
+                return;
             }
             let broken = operation.phase == Phase::Start && self.view.problem(&operation.to).is_some();
             if !operation.warned && (broken || now.since(operation.phase_since) >= STUCK_AFTER) {
@@ -267,7 +272,8 @@ impl Planner<'_> {
             // The upgrade may have been the mend for a version that never ran.
             let proven = operation.revision.is_some() && view.counted(to).next().is_some();
             if proven && !view.works(from) && view.problem(from).is_some() {
-                self.record.repair = Some(Repair { colour: from.clone(), revision: revision.clone() });
+                self.record.repair =
+                    Some(Repair { colour: from.clone(), revision: revision.clone(), rejected: false });
             }
         }
         Next::Done(format!("{to} is active, with {}", self.label(to)))

@@ -313,6 +313,25 @@ fn an_overlap_goes_back_on_request_or_if_the_new_colour_stays_in_doubt() {
 }
 
 #[test]
+fn a_rejected_version_leaves_the_standby_but_one_that_only_lacks_tunnels_stays() {
+    for (end, green) in [("rollback", "v1"), ("cancel", "v1"), ("settings", "v1"), ("timeout", "v2")] {
+        let mut sim = Sim::running(1);
+        sim.unreachable = Some("green");
+        sim.ask(upgrade("v2"), Options { timeout_ms: Some(20_000), ..plain() }).unwrap();
+        sim.run(10);
+        let server = sim.names("green").remove(0);
+        match end {
+            "rollback" => drop(sim.ask(Wish::Rollback, plain())),
+            "cancel" => drop(sim.ask(Wish::Cancel { id: 1 }, plain())),
+            "settings" => sim.status(&server).public_url = "https://typo.test".into(),
+            _ => {}
+        }
+        sim.run(50);
+        assert_eq!(sim.state(), format!("blue:v1 green:{green} -> blue"), "{end}");
+    }
+}
+
+#[test]
 fn a_reconciler_killed_at_any_turn_carries_on() {
     for turn in 0..15 {
         let mut sim = Sim::running(2);

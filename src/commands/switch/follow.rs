@@ -62,7 +62,11 @@ pub async fn run(
     let mut progress = Progress::new("");
     progress.line(&style(format!("Using {}", client.describe())).dim().to_string());
     progress.waiting("asking");
-    let reply = client.request(&Request { change, options }).await?;
+    let (request, mut signals) = (Request { change, options }, Signals::new()?);
+    let reply = tokio::select! {
+        reply = client.request(&request) => reply?,
+        _ = signals.next() => bail!("interrupted, but it may have begun; see `tealway status`"),
+    };
     let Some(id) = reply.id else {
         if settings.dry_run {
             progress.line("Dry run; nothing is changed:");
@@ -70,7 +74,6 @@ pub async fn run(
         reply.plan.iter().for_each(|step| progress.line(&format!("  {}", printable(step))));
         return Ok(if reply.blocked { ExitCode::FAILURE } else { ExitCode::SUCCESS });
     };
-    let mut signals = Signals::new()?;
     tokio::select! {
         outcome = follow(client, id, &mut progress) => return outcome.map(|()| ExitCode::SUCCESS),
         _ = signals.next() => {}

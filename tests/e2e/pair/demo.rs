@@ -42,6 +42,10 @@ async fn the_demo_measures_its_upgrades_stays_up_and_leaves_nothing() {
         assert!(page.status == 200 && page.text().contains("Tealway demo"), "{page:?}");
     }
 
+    let link = demo.printed("  Dashboard").await;
+    let host = link.split('/').nth(2).unwrap();
+    TcpStream::connect(host).await.unwrap();
+
     let switch = demo.printed("  Switch").await;
     Program::new("sh")
         .args(["-c", switch.trim_start().strip_prefix("Switch").unwrap()])

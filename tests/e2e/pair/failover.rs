@@ -95,12 +95,16 @@ async fn sigterm_drains_and_a_killed_supervisor_leaves_no_server() {
     let _agent = pair.agent(&site, &origin).await;
     let visitor = pair.visit(site.host("web"));
     let mut socket = visitor.websocket().await;
+    // Visitors come faster than the quiet time, and must not keep it alive.
+    let load = Load::on(visitor.clone(), &origin.ledger).pause(millis(40)).start();
+    load.progress().await;
     pair.signal(Signal::TERM);
+    until("it stops listening", async || visitor.connect().await.is_err()).await;
     pair.shows("only blue left", |status| status.servers.len() == 1).await;
     echoes(&mut socket, "still here").await;
-    assert_eq!(visitor.echo().await.colour(), "blue");
     drop(socket);
     assert!(pair.exited().await.success());
+    load.finish().await.assert_harmless();
 
     let pair = Pair::run(pair.program(), site.path("state")).await;
     let servers = pair.status().await.servers;

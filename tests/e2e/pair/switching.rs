@@ -110,6 +110,9 @@ async fn commands_find_the_default_pair_with_no_flags() {
     assert_eq!((&status["active"], &status["gate"]["open"]), (&"green".into(), &true.into()), "{status}");
     assert_eq!(status["servers"].as_array().unwrap().len(), 2);
 
+    let elsewhere = pair.server("blue").await.admin.unwrap().to_string();
+    run(&["status", "--admin", &elsewhere]).await.assert_error(&["admin token"]);
+
     let watch = tealway(["status", "--watch", "--json"]).env("HOME", program.home()).spawn();
     watch.printed("\"active\":\"green\"").await;
     run(&["switch"]).await.success();

@@ -120,6 +120,7 @@ async fn the_colour_and_versions_survive_a_reboot_until_a_new_binary_is_installe
     let pair = Pair::run(pair.program(), site.path("state")).await;
     pair.logged(&format!("last upgraded to {}", upgraded.1[1])).await;
     assert_eq!(versions(&pair).await, upgraded);
+    pair.command(&["upgrade"]).run().await.assert_error(&["--binary", "moved on"]);
     pair.does(&["rollback"]).await;
     assert_eq!(versions(&pair).await, ("blue".into(), upgraded.1.clone()));
     pair.stop().await;
@@ -146,6 +147,9 @@ async fn an_upgrade_brings_in_a_changed_settings_file_unless_it_is_bad() {
     assert_eq!((timeout("blue").await, timeout("green").await), (600, 1200));
     pair.does(&["switch"]).await;
     pair.logged("took over from the previous supervisor").await;
+    let blue = pair.server("blue").await;
+    signal(&blue, Signal::KILL);
+    assert_eq!(pair.successor(&blue).await.report.unwrap().drain_timeout_secs, 600);
 }
 
 #[tokio::test]
