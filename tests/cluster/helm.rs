@@ -70,11 +70,22 @@ async fn a_version_that_cannot_start_leaves_traffic_alone_and_says_why() {
     release.helm(&["rollback", "tealway"]).await;
     release.serves("blue", &image(0)).await;
 
-    // This image starts, and exits because it is not Tealway.
+    // This image starts, and exits because it is not Tealway. The standby is busy, and so is retired first.
+    let standby = live(&release.status().await, "green")[0].admin.unwrap().ip();
+    let visitor = Visitor::new((standby, 8080).into(), release.site.host("web"));
+    visitor.served().await;
+    let mut socket = visitor.websocket().await;
+    let streams =
+        |status: &Status| live(status, "green").iter().flat_map(|s| &s.report).any(|r| r.open_streams > 0);
+    release.when("the controller sees the stream", streams).await;
     let stranger = variable("TEALWAY_TEST_ORIGIN_IMAGE");
     let upgrade = async { release.tealway(&["upgrade", "--image", &stranger]).await };
     let give_up = async {
         release.event("Stuck", "exited with code 1").await;
+        let replaced =
+            |status: &Status| live(status, "green").iter().any(|server| server.version == image(0));
+        release.when("there is still a standby to fail over to", replaced).await;
+        assert_eq!(release.names("pods", "state=retired").await.len(), 1);
         release.tealway(&["rollback"]).await.success();
     };
     tokio::join!(upgrade, give_up).0.assert_error(&["rolled back"]);
@@ -85,6 +96,7 @@ async fn a_version_that_cannot_start_leaves_traffic_alone_and_says_why() {
     let status = release.serves("blue", &image(0)).await;
 
     assert_eq!(pod(&status, "blue"), active);
+    echoes(&mut socket, "still here").await;
     let report = load.finish().await;
     report.assert_clean();
     assert_eq!(report.colours.keys().collect::<Vec<_>>(), ["blue"]);

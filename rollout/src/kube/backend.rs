@@ -211,6 +211,10 @@ impl Kubernetes {
 
     async fn roll(&self, colour: &str, revision: &Revision, retire: &[String]) -> Result<()> {
         let template = template::for_colour(revision, &self.cluster.release, colour)?;
+        // Somebody may have flipped since the plan was made, and there is no way back from retirement.
+        let is_standby =
+            matches!(selector::read(&*self.service()?), Selector::Colour(active) if active != colour);
+        ensure!(is_standby || self.deployment(colour).is_none(), "it has just been selected");
         for name in retire.iter().filter(|name| self.pods.get(name).is_some()) {
             // One write, so that the pod is never without an owner.
             let metadata =

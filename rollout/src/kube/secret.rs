@@ -10,7 +10,6 @@ use tealway_shared::keys::{self, Fingerprint};
 use tealway_shared::settings::Secret;
 
 use super::cluster::{Cluster, call};
-use super::labels;
 
 const HOST_KEY: &str = "host_key";
 const ADMIN_TOKEN: &str = "admin_token";
@@ -30,7 +29,7 @@ pub async fn admin_token(cluster: &Cluster, supplied: Option<&str>, new: bool) -
              Deployments of both colours to begin again with a new key"
         ),
         None => {
-            let (secret, making) = (generate(cluster, &name)?, format!("make the Secret {name}"));
+            let (secret, making) = (generate(&name)?, format!("make the Secret {name}"));
             match call(&making, secrets.create(&PostParams::default(), &secret)).await {
                 Ok(secret) => secret,
                 // Another controller may have been quicker.
@@ -44,7 +43,7 @@ pub async fn admin_token(cluster: &Cluster, supplied: Option<&str>, new: bool) -
 }
 
 /// It has no owner, and so outlives an uninstall: agents have pinned the host key.
-fn generate(cluster: &Cluster, name: &str) -> Result<KubeSecret> {
+fn generate(name: &str) -> Result<KubeSecret> {
     let host_key = keys::generate()?;
     // A second key is a handy source of the system's randomness.
     let entropy = keys::sha256(keys::to_text(&keys::generate()?)?.as_bytes());
@@ -53,7 +52,8 @@ fn generate(cluster: &Cluster, name: &str) -> Result<KubeSecret> {
     Ok(KubeSecret {
         metadata: ObjectMeta {
             name: Some(name.into()),
-            labels: Some(labels::of_release(&cluster.release)),
+            // Argo CD would prune an object that has the release's label and no owner.
+            labels: Some([("app.kubernetes.io/name".into(), "tealway".into())].into()),
             annotations: Some([("tealway/host-key".into(), fingerprint)].into()),
             ..ObjectMeta::default()
         },
