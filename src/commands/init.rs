@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use console::style;
 use tealway_agent::spec;
 use tealway_shared::address::{SSH_PORT, ServerName};
@@ -15,6 +15,8 @@ use tealway_shared::settings::Secret;
 use tealway_shared::text;
 
 use crate::cli::Context;
+
+const ADMIN_PORT: u16 = 9090;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -82,6 +84,9 @@ fn pair(args: &Args, url: &PublicUrl) -> Result<Vec<Step>> {
         ensure!(url.https, "--acme: certificates are for HTTPS; begin --public-url with https://");
         ensure!(email.contains('@'), "--acme: it is not an email address; write it like ops@example.com");
     }
+    if let Some(port @ (SSH_PORT | ADMIN_PORT)) = url.port {
+        bail!("--public-url: port {port} is the pair's own, for SSH or its admin API; choose another");
+    }
     let file = unused(&args.dir, "pair.toml")?;
     let (listeners, mut ports) = listeners(args, url);
     let host_key = Fingerprint::of(key(&args.dir.join("host_key"))?.public_key());
@@ -101,7 +106,8 @@ fn pair(args: &Args, url: &PublicUrl) -> Result<Vec<Step>> {
         Step("Open these TCP ports in the firewall".into(), ports),
     ];
     if args.behind_proxy {
-        let route = format!("{domain} and *.{domain} to 127.0.0.1:8080, with their Host header");
+        let route =
+            format!("{domain} and *.{domain} to 127.0.0.1:{}, with their Host header", spare_port(url));
         steps.push(Step("Have the proxy send".into(), vec![route]));
     } else if url.https && args.acme.is_none() {
         let files = ["fullchain.pem", "privkey.pem"].map(|name| shell(&args.dir.join(name)));
@@ -120,15 +126,18 @@ fn listeners(args: &Args, url: &PublicUrl) -> (String, Vec<String>) {
     let port = url.port.unwrap_or(if url.https { 443 } else { 80 });
     let mut ports = vec![format!("{port} for visitors")];
     if args.behind_proxy {
-        let lines = "# Only the proxy can reach this port, and its X-Forwarded-* headers are believed.\n\
-                     http = \"127.0.0.1:8080\"\ntrusted-proxies = [\"127.0.0.1\"]";
-        return (lines.into(), ports);
+        let lines = format!(
+            "# Only the proxy can reach this port, and its X-Forwarded-* headers are believed.\n\
+                     http = \"127.0.0.1:{}\"\ntrusted-proxies = [\"127.0.0.1\"]",
+            spare_port(url)
+        );
+        return (lines, ports);
     }
     if !url.https {
         return (format!("# Where visitors connect.\nhttp = \":{port}\""), ports);
     }
     // Whoever cannot have port 443 cannot have 80 either, but an authority knocks only there.
-    let http = if port == 443 || args.acme.is_some() { 80 } else { 8080 };
+    let http = if port == 443 || (args.acme.is_some() && port != 80) { 80 } else { spare_port(url) };
     ports.push(format!("{http} for redirects to HTTPS{}", args.acme.as_ref().map_or("", |_| " and ACME")));
     let certificates = match &args.acme {
         Some(email) => {
@@ -142,6 +151,11 @@ fn listeners(args: &Args, url: &PublicUrl) -> (String, Vec<String>) {
         "# Where visitors connect.\nhttp = \":{http}\"\nhttps = \":{port}\"\nredirect-http = true\n\n{certificates}"
     );
     (lines, ports)
+}
+
+/// For plain HTTP, where that is not on the public URL's port.
+fn spare_port(url: &PublicUrl) -> u16 {
+    if url.port == Some(8080) { 8081 } else { 8080 }
 }
 
 fn agent(args: &Args, server: &ServerName) -> Result<Vec<Step>> {

@@ -14,6 +14,8 @@ use crate::commands::status::table::colour;
 
 const MAX_REQUESTS: usize = 100;
 const MAX_LOGS: usize = 3;
+/// The title, three headings, a request, and the line that counts hidden tunnels.
+const FRAME_ROWS: usize = 9;
 
 pub struct Screen {
     terminal: Term,
@@ -30,7 +32,7 @@ impl Screen {
         let terminal = Term::stdout();
         let can_draw = terminal.is_term() && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
         let (requests, logs) = Default::default();
-        can_draw.then(|| Self { terminal, requests, logs, size: None, drawn: Vec::new() })
+        can_draw.then_some(Self { terminal, requests, logs, size: None, drawn: Vec::new() })
     }
 
     /// URLs and errors wrap, since people copy them. Requests get the rows that are left.
@@ -38,11 +40,8 @@ impl Screen {
         let heading = |text: &str| [String::new(), style(text).bold().to_string()];
         let mut lines = vec![title(status)];
         lines.extend(heading("Tunnels"));
-        let shown = status.tunnels.iter().take((rows / 3).max(1));
-        let width = shown.clone().map(|tunnel| tunnel.name.len()).max().unwrap_or(0);
-        lines.extend(shown.clone().map(|each| tunnel(each, width)));
-        let more = status.tunnels.len() - shown.len();
-        lines.extend((more > 0).then(|| format!("  and {more} more")));
+        let width = status.tunnels.iter().map(|tunnel| tunnel.name.len()).max().unwrap_or(0);
+        lines.extend(tunnels(status, width, rows.saturating_sub(FRAME_ROWS + status.links.len()), columns));
 
         lines.extend(heading("Links"));
         let address = status.links.iter().map(|link| link.address.len()).max().unwrap_or(0);
@@ -120,6 +119,25 @@ fn title(status: &AgentStatus) -> String {
     format!("{} {}  {}  {streams}", style("Tealway").bold(), style(&status.version).dim(), state.bold())
 }
 
+/// As many as fit in `rows`, and at least one. Those with a fault come first.
+fn tunnels(status: &AgentStatus, width: usize, rows: usize, columns: usize) -> Vec<String> {
+    let mut all: Vec<_> = status.tunnels.iter().collect();
+    all.sort_by_key(|tunnel| tunnel.error.is_none() && !tunnel.origin_down);
+    let (mut lines, mut used) = (Vec::new(), 0);
+    for line in all.iter().map(|each| tunnel(each, width)) {
+        used += height(&line, columns);
+        if used > rows && !lines.is_empty() {
+            lines.push(format!(
+                "  and {} more; to list them all, pipe this, or use --json",
+                all.len() - lines.len()
+            ));
+            break;
+        }
+        lines.push(line);
+    }
+    lines
+}
+
 fn tunnel(tunnel: &AgentTunnel, width: usize) -> String {
     let url = match (&tunnel.error, &tunnel.url) {
         (Some(reason), _) => style(format!("refused: {reason}")).red(),
@@ -174,5 +192,20 @@ fn brief_log(line: &str) -> String {
             format!("{}  {}", style(format!("{time}Z")).dim(), rest.trim_start())
         }
         _ => line,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_terminal_shows_faults_first_and_counts_the_rest() {
+        let tunnel =
+            |n| AgentTunnel { name: format!("t{n}"), origin_down: n == 19, ..AgentTunnel::default() };
+        let status = AgentStatus { tunnels: (0..20).map(tunnel).collect(), ..AgentStatus::default() };
+        let lines = tunnels(&status, 3, 4, 80);
+        assert!(lines[0].contains("t19") && lines[4].contains("and 16 more"), "{lines:#?}");
+        assert_eq!(tunnels(&status, 3, 20, 80).len(), 20);
     }
 }

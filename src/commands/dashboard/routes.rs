@@ -22,7 +22,7 @@ use tealway_shared::settings::Secret;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::search::search;
+use super::search::{Page, search};
 use super::watcher::Watcher;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -104,8 +104,9 @@ async fn answer(request: Request<Incoming>, token: &Secret, watcher: &Watcher) -
     }
     let outcome = match (head.method.as_str(), head.uri.path()) {
         ("GET", "/api/state") => Ok(admin::json(StatusCode::OK, &watcher.state())),
-        ("GET", "/api/tunnels") => watcher.listing().await.map(|listing| {
-            admin::json(StatusCode::OK, &search(&listing.tunnels, head.uri.query().unwrap_or_default()))
+        ("GET", "/api/tunnels") => watcher.listing().await.map(|(listing, error)| {
+            let page = search(&listing.tunnels, head.uri.query().unwrap_or_default());
+            admin::json(StatusCode::OK, &Page { error, ..page })
         }),
         ("POST", "/api/switch") => switch(body, watcher).await,
         _ => Ok(admin::error(StatusCode::NOT_FOUND, "there is no such route")),

@@ -9,14 +9,16 @@ const PAGE: usize = 25;
 
 #[derive(Serialize)]
 pub struct Page<'a> {
-    tunnels: usize,
-    agents: usize,
+    pub tunnels: usize,
+    pub agents: usize,
     /// Tunnels that lack a colour.
-    lone: usize,
-    matches: usize,
-    page: usize,
-    size: usize,
-    rows: Vec<&'a Holding>,
+    pub lone: usize,
+    pub matches: usize,
+    pub page: usize,
+    pub size: usize,
+    pub rows: Vec<&'a Holding>,
+    /// Why the list is out of date.
+    pub error: Option<String>,
 }
 
 /// The query has `q`, words that must all occur; `lone`; and `page`. Tunnels that lack a colour come first.
@@ -46,5 +48,6 @@ pub fn search<'a>(all: &'a [Holding], query: &str) -> Page<'a> {
         page,
         size: PAGE,
         rows: matches.into_iter().skip(page * PAGE).take(PAGE).collect(),
+        error: None,
     }
 }

@@ -17,6 +17,8 @@ use super::history::History;
 const WATCHED: Duration = Duration::from_secs(1);
 const UNWATCHED: Duration = Duration::from_secs(5);
 const LISTING_AGE: Duration = Duration::from_secs(2);
+/// Every upgrade of a pair replaces its supervisor, and the moment that it takes is no cause for alarm.
+const GRACE: Duration = Duration::from_secs(3);
 /// A call may hang for longer, but a picture this old must not pass for the present.
 const STALE: Duration = Duration::from_secs(10);
 
@@ -68,23 +70,27 @@ impl Watcher {
     pub fn state(&self) -> Value {
         self.asked.notify_one();
         let seen = self.seen.lock();
-        let is_stale = seen.status.as_ref().is_some_and(|(at, _)| at.elapsed() > STALE);
+        let age = seen.status.as_ref().map(|(at, _)| at.elapsed());
+        let error = seen.error.as_deref().filter(|_| age.is_none_or(|age| age > GRACE));
         json!({
             "source": self.client().describe(),
             "status": seen.status.as_ref().map(|(_, status)| status),
-            "error": seen.error.as_deref().or(is_stale.then_some("the reconciler is slow to answer")),
+            "error": error.or((age > Some(STALE)).then_some("the reconciler is slow to answer")),
             "points": seen.history.points(),
         })
     }
 
-    pub async fn listing(&self) -> Result<Arc<Listing>> {
+    /// The latest list, and why it is out of date, if it is.
+    pub async fn listing(&self) -> Result<(Arc<Listing>, Option<String>)> {
         let mut cached = self.listing.lock().await;
         if let Some((_, listing)) = cached.as_ref().filter(|(at, _)| at.elapsed() < LISTING_AGE) {
-            return Ok(listing.clone());
+            return Ok((listing.clone(), None));
         }
-        let listing = Arc::new(self.client().tunnels().await?);
-        *cached = Some((Instant::now(), listing.clone()));
-        Ok(listing)
+        match (self.client().tunnels().await.map(Arc::new), cached.clone()) {
+            (Ok(listing), _) => Ok((cached.insert((Instant::now(), listing)).1.clone(), None)),
+            (Err(error), Some((at, old))) => Ok((old, (at.elapsed() > STALE).then(|| format!("{error:#}")))),
+            (Err(error), None) => Err(error),
+        }
     }
 
     async fn find_again(&self) {

@@ -269,6 +269,16 @@ mod tests {
     }
 
     #[test]
+    fn a_certificate_is_sound_then_expiring_then_expired() {
+        let server =
+            from_value(json!({"certificates": [{"not_after": 9_000_000}, {"not_after": 0}]})).unwrap();
+        let on_day = |day: i64| expiry(&[&server], day * 86_400).unwrap();
+        assert_finds(on_day(-14), Verdict::Sound, "14d");
+        assert_finds(on_day(-13), Verdict::Broken, "expires in 13d");
+        assert_finds(on_day(3), Verdict::Broken, "expired 3d ago");
+    }
+
+    #[test]
     fn srv_must_list_two_targets_or_none() {
         let with = |count| srv("n", Ok((0..count).map(|port| Endpoint { host: "a".into(), port }).collect()));
         assert_finds(with(0), Verdict::Note, "no record");

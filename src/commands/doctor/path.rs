@@ -99,6 +99,11 @@ async fn link_to_source(
 
 async fn discover(source: &Source, dialler: &Dialler, report: &mut Report) -> BTreeSet<Endpoint> {
     let name = source.name();
+    let mut discovery = dialler.discovery(source);
+    // A pair advertises the very name that has just been reported on.
+    if source.advertised.is_some() && *name == source.server {
+        return discovery.look(&dialler.resolver, drop).await.endpoints;
+    }
     let mut listed = false;
     if let Some(srv) = name.srv_name() {
         report.add(match dialler.resolver.srv(&srv).await {
@@ -114,7 +119,7 @@ async fn discover(source: &Source, dialler: &Dialler, report: &mut Report) -> BT
             }
         });
     }
-    let found = dialler.discovery(source).look(&dialler.resolver, drop).await;
+    let found = discovery.look(&dialler.resolver, drop).await;
     let advertised = source.advertised.as_ref().map(|(colour, _)| format!(", advertised for {colour},"));
     let name = format!("{name}{}", advertised.unwrap_or_default());
     report.add(match found.fault {

@@ -82,6 +82,8 @@ async fn it_counts_requests_and_outlasts_a_restart_of_the_pair() {
     pair.stop().await;
     until("it says that the pair is gone", async || dashboard.get("/api/state").await["error"].is_string())
         .await;
+    // The list stays, or the moment that an upgrade takes would show as a fault.
+    assert_eq!(dashboard.get("/api/tunnels").await["tunnels"], 1);
     let _pair = Pair::start(&site, &[]).await;
     until("it finds the pair again", async || dashboard.get("/api/state").await["error"].is_null()).await;
 }

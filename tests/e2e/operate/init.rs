@@ -66,10 +66,10 @@ async fn it_overwrites_nothing() {
 async fn each_way_to_https_gives_settings_that_a_pair_reads() {
     for (flag, setting) in [
         ("--acme=ops@example.com", "acme = \"ops@example.com\""),
-        ("--behind-proxy", "http = \"127.0.0.1:8080\""),
-        ("--dir=.", "tls-cert = \"fullchain.pem\""),
+        ("--behind-proxy", "http = \"127.0.0.1:8081\""),
+        ("--dir=.", "http = \":8081\"\nhttps = \":8080\""),
     ] {
-        let init = tealway(["init", "pair", "--public-url", "https://t.test", flag]);
+        let init = tealway(["init", "pair", "--public-url", "https://t.test:8080", flag]);
         init.run().await.success();
         let file = init.home().join("pair.toml");
         assert_has(&std::fs::read_to_string(&file).unwrap(), &[setting]);
@@ -84,6 +84,7 @@ async fn bad_input_writes_nothing() {
     for (args, word) in [
         (&["pair"][..], "--public-url"),
         (&["agent"], "--server"),
+        (&["pair", "--public-url", "https://t.test:2222"], "port 2222"),
         (&["agent", "--server", "t.test", "web=nowhere:99999"], "web"),
         (&["pair", "--public-url", "http://t.test", "--acme", "a@b.c"], "https://"),
         (&["pair", "--public-url", "http://t.test", "--dir", "/dev/null/x"], "--dir"),

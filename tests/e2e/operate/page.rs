@@ -85,7 +85,7 @@ const HOSTILE: &str = r#"<img src=x onerror="window.owned=1"></td><script>window
 fn crowd() -> (Value, Value) {
     let url = |number| format!("https://app-{number}.t.example.com");
     let agent = |number: usize| if number == 7000 { HOSTILE.into() } else { format!("host-{}", number / 4) };
-    let lacks = |number: &usize| number % 1000 == 0;
+    let lacks = |number: &usize| number.is_multiple_of(1000);
     let tunnel = |number| {
         json!({
             "url": url(number), "agent": agent(number), "agent_instance": agent(number), "age_secs": 7300,

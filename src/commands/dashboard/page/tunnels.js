@@ -30,6 +30,7 @@ export async function refreshTunnels() {
   const query = new URLSearchParams({ q: search.value, page: String(page), ...(lone.checked && { lone: "1" }) });
   try {
     const answer = await api(`tunnels?${query}`);
+    if (answer.error) throw new Error(answer.error);
     if (question === asked) showPage(answer);
   } catch (error) {
     if (question === asked) show("range", `This list is out of date: ${messageOf(error)}`);
