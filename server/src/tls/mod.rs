@@ -64,6 +64,13 @@ impl Tls {
         };
         let files = common.tls_cert.iter().zip(&common.tls_key).map(load).collect::<Result<_>>()?;
         let certificates = Arc::new(Certificates { files, acme });
+        // Preevy's login hosts are no tunnels, and no authority issues its names that hold an underscore.
+        let wildcard = format!("*.{}", common.public_url.domain);
+        ensure!(
+            !(common.preevy.preevy && certificates.acme.is_some())
+                || certificates.files.iter().any(|file| file.load().names(&wildcard)),
+            "--acme cannot get the names that --preevy uses; add a --tls-cert for {wildcard}"
+        );
 
         let mut config =
             ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())

@@ -195,6 +195,7 @@ async fn a_wrong_acme_setting_is_named_with_its_mend() {
         ("--acme-ca", "missing.pem", "check the path"),
         ("--acme-ca", bundle.to_str().unwrap(), "only the authority's root"),
         ("--acme-dir", bundle.to_str().unwrap(), "choose a folder"),
+        ("--preevy", "--access-log", "add a --tls-cert for *.t.test"),
     ] {
         let program = site.server("blue").args(["--https=127.0.0.1:0", flag, value]).program();
         let program = program.default_arg("--acme", "ops@example.org").default_arg("--acme-url", &nowhere);

@@ -51,7 +51,9 @@ def serve(address: str) -> None:
         context.send_initial_metadata(())
         return note(b"".join(messages), context)
 
-    def chat(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def chat(
+        messages: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
         return (note(message, context) for message in messages)
 
     methods: dict[str, Any] = {
@@ -61,7 +63,9 @@ def serve(address: str) -> None:
         "Chat": grpc.stream_stream_rpc_method_handler(chat),
     }
     server = grpc.server(ThreadPoolExecutor(16))
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Test", methods)])
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("Test", methods)]
+    )
     server.add_insecure_port(address)
     server.start()
     print("serving")
@@ -99,7 +103,10 @@ class Client:
             time.sleep(0.05)
         assert self.four_kinds(LARGE) == {colour}
         failed = self.unary.future(b"fail", metadata=TOKEN)
-        assert (failed.code(), failed.details()) == (grpc.StatusCode.NOT_FOUND, "no such thé")
+        assert (failed.code(), failed.details()) == (
+            grpc.StatusCode.NOT_FOUND,
+            "no such thé",
+        )
         assert self.download(b"fail").code() == grpc.StatusCode.UNAUTHENTICATED
         late = self.download(b"fail", metadata=TOKEN)
         assert next(late) == b"first"
@@ -111,7 +118,10 @@ class Client:
 
 def call(address: str, host: str, authority: str) -> None:
     credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes())
-    options = [("grpc.ssl_target_name_override", host), ("grpc.default_authority", host)]
+    options = [
+        ("grpc.ssl_target_name_override", host),
+        ("grpc.default_authority", host),
+    ]
     client = Client(grpc.secure_channel(address, credentials, options))
     client.check("blue")
 
@@ -136,7 +146,10 @@ def call(address: str, host: str, authority: str) -> None:
     client.unary(b"release", metadata=TOKEN)
     assert (unary.result(), upload.result()) == (b"wait", b"firstlast")
     assert list(download) == list(chat) == [b"last"]
-    print("long calls ended on", *{colour_of(it) for it in (unary, upload, download, chat)})
+    print(
+        "long calls ended on",
+        *{colour_of(it) for it in (unary, upload, download, chat)},
+    )
 
 
 if __name__ == "__main__":
