@@ -108,6 +108,7 @@ impl Invocation {
         };
         let mut arguments = complete(arguments, &|name| std::env::var(name).ok())?;
         if arguments.iter().any(|argument| argument == "--preevy") {
+            tealway_server::preevy::check_environment()?;
             // Preevy's variables fill in only what Tealway's own sources have left out.
             arguments = complete(arguments, &tealway_server::preevy::environment)?;
         }

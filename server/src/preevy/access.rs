@@ -16,7 +16,6 @@ use crate::edge::errors::Failure;
 use crate::routes::Binding;
 
 const BASIC_USER: &str = "x-preevy-profile-key:";
-const TOKEN_COOKIE: &str = "preevy-saas-jwt";
 /// In a link with a password. A browser sends that only once it has been challenged.
 const BASIC_HINT: &str = "_preevy_auth_hint=basic";
 const BROWSERS: [&str; 6] = ["chrome", "firefox", "safari", "opera", "msie", "trident"];
@@ -49,8 +48,8 @@ enum Carrier {
 impl Preevy {
     /// Judges a request for a binding that has `policy.owner_token`. `Ok(true)` strips `Authorization`.
     pub fn admit(&self, binding: &Binding, _host: &str, head: &Parts) -> Result<bool, Failure> {
-        // A browser sends no credentials with a CORS preflight.
-        if head.method == Method::OPTIONS {
+        // A browser sends no credentials with a CORS preflight. That never asks for an upgrade.
+        if head.method == Method::OPTIONS && !head.headers.contains_key(UPGRADE) {
             return Ok(false);
         }
         let owner = binding.tunnel.policy.owner_token.as_deref().and_then(Owner::of);
@@ -102,9 +101,7 @@ impl Owner {
 
     pub fn verify(&self, head: &Parts) -> Result<Pass, Denial> {
         let (carrier, token) = token_of(head).ok_or(Denial::Stranger)?;
-        let claimed: Value =
-            jsonwebtoken::dangerous::insecure_decode_claims(&token).map_err(|_| Denial::Invalid)?;
-        if claimed["iss"] != format!("preevy://{}", self.thumbprint) {
+        if !session::claims_issuer(token.as_bytes(), &self.thumbprint).ok_or(Denial::Invalid)? {
             return Err(Denial::Stranger);
         }
         // The key settles the algorithm. The token's own word on that is never taken.
@@ -135,8 +132,9 @@ fn token_of(head: &Parts) -> Option<(Carrier, String)> {
         let token = str::from_utf8(&pair).ok()?.strip_prefix(BASIC_USER)?;
         scheme.eq_ignore_ascii_case("basic").then(|| (Carrier::Basic, token.to_owned()))
     };
-    from_header()
-        .or_else(|| Some((Carrier::Cookie, session::cookie(&head.headers, TOKEN_COOKIE)?.to_owned())))
+    from_header().or_else(|| {
+        Some((Carrier::Cookie, session::cookie(&head.headers, session::TOKEN_COOKIE)?.to_owned()))
+    })
 }
 
 fn is_browsing(head: &Parts) -> bool {

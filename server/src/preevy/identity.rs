@@ -24,9 +24,7 @@ impl Jwk {
         let text = |bytes: &[u8]| BASE64URL_NOPAD.encode(bytes);
         Some(match key.key_data() {
             KeyData::Ed25519(key) => Self::Ed25519 { x: text(&key.0) },
-            KeyData::Rsa(key) => {
-                Self::Rsa { n: text(key.n().as_bytes()), e: text(key.e().as_bytes()) }
-            }
+            KeyData::Rsa(key) => Self::Rsa { n: text(key.n().as_bytes()), e: text(key.e().as_bytes()) },
             KeyData::Ecdsa(key) => {
                 let point = key.as_sec1_bytes().strip_prefix(&[4])?;
                 let (x, y) = point.split_at(point.len() / 2);

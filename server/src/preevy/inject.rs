@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 
 use async_compression::Level;
 use async_compression::tokio::bufread as codec;
@@ -16,6 +17,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use tokio::io::AsyncRead;
+use tokio::sync::Semaphore;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::socket_path::Script;
@@ -26,6 +28,8 @@ const ETAG_MARK: &str = "+preevy:";
 const PIECE: usize = 16 << 10;
 /// Packing happens while a visitor waits, so it is quick rather than tight.
 const LEVEL: Level = Level::Precise(4);
+/// Each can hold 16 MiB to unpack and more to pack, for as long as its visitor likes.
+pub(super) const MAX_BROTLI_PAGES: usize = 4;
 
 type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
@@ -36,9 +40,10 @@ pub(crate) struct Rewrite {
     /// The visitor has a copy with the scripts in it.
     is_revalidating: bool,
     wants_body: bool,
+    brotli_pages: Arc<Semaphore>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Coding {
     Identity,
     Gzip,
@@ -47,12 +52,17 @@ enum Coding {
 }
 
 impl Rewrite {
-    pub(super) fn prepare(scripts: Vec<Script>, head: &mut Parts) -> Option<Self> {
+    pub(super) fn prepare(
+        scripts: Vec<Script>,
+        head: &mut Parts,
+        brotli_pages: &Arc<Semaphore>,
+    ) -> Option<Self> {
         if scripts.is_empty() {
             return None;
         }
         let (target, wants_body) = (target_of(head).to_owned(), head.method != Method::HEAD);
-        let mut rewrite = Self { scripts, target, is_revalidating: false, wants_body };
+        let brotli_pages = brotli_pages.clone();
+        let mut rewrite = Self { scripts, target, is_revalidating: false, wants_body, brotli_pages };
         for name in [IF_NONE_MATCH, IF_MATCH] {
             let given = header(&head.headers, name.clone());
             if given.contains(ETAG_MARK) {
@@ -62,9 +72,12 @@ impl Rewrite {
                 set(&mut head.headers, name, plain);
             }
         }
-        // Browsers also offer zstd, and a page that came so could not be opened.
+        // Browsers also offer zstd, and a page that came so could not be opened. Brotli can, but is rationed.
         let offered = header(&head.headers, ACCEPT_ENCODING).split(',').map(str::trim);
-        let is_known = |offer: &&str| Coding::named(offer.split(';').next().unwrap_or_default()).is_some();
+        let is_known = |offer: &&str| {
+            Coding::named(offer.split(';').next().unwrap_or_default())
+                .is_some_and(|coding| coding != Coding::Brotli)
+        };
         let (known, unknown): (Vec<_>, Vec<_>) = offered.partition(is_known);
         if !unknown.is_empty() {
             let known = if known.is_empty() { "identity".into() } else { known.join(", ") };
@@ -85,7 +98,8 @@ impl Rewrite {
         };
         let coding = Coding::named(header(headers, CONTENT_ENCODING)).filter(|_| applies);
         let Some((coding, tags)) = coding.map(|coding| (coding, self.tags())) else { return response };
-        if tags.is_empty() {
+        let turn = (coding == Coding::Brotli).then(|| self.brotli_pages.try_acquire_owned());
+        if tags.is_empty() || matches!(turn, Some(Err(_))) {
             return response;
         }
 
@@ -112,7 +126,10 @@ impl Rewrite {
             let page = ReaderStream::with_capacity(packed_as.unpack(packed), PIECE);
             let page = StreamReader::new(rewriter::with_tags(page, tags, charset));
             let pieces = ReaderStream::with_capacity(coding.pack(page), PIECE);
-            Body::new(StreamBody::new(pieces.map(|piece| Ok(Frame::data(piece?)))))
+            Body::new(StreamBody::new(pieces.map(move |piece| {
+                let _held = &turn;
+                Ok(Frame::data(piece?))
+            })))
         })
     }
 
@@ -186,5 +203,23 @@ mod tests {
     fn the_etag_mark_is_preevys() {
         let script = Script { src: "/a.js".into(), r#async: None, defer: Some(true), path_regex: None };
         assert_eq!(etag_end(&tag(&script)), "+preevy:3yb5xu\"");
+    }
+
+    #[test]
+    fn a_brotli_page_passes_unchanged_while_others_hold_every_turn() {
+        let turns = Arc::new(Semaphore::new(1));
+        let page = |coding| {
+            let script = Script { src: "/a.js".into(), r#async: None, defer: None, path_regex: None };
+            let rewrite = Rewrite::prepare(vec![script], &mut http::Request::new(()).into_parts().0, &turns);
+            let page = Response::builder().header(CONTENT_TYPE, "text/html").header(CONTENT_ENCODING, coding);
+            rewrite
+                .unwrap()
+                .finish(page.header(CONTENT_LENGTH, 1).body(crate::edge::body::full("x")).unwrap())
+        };
+        let is_rewritten = |page: &Response<Body>| !page.headers().contains_key(CONTENT_LENGTH);
+        let first = page("br");
+        assert!(is_rewritten(&first) && !is_rewritten(&page("br")) && is_rewritten(&page("gzip")));
+        drop(first);
+        assert!(is_rewritten(&page("br")));
     }
 }

@@ -20,10 +20,11 @@ use serde_json::{Map, Value, json};
 use tealway_shared::keys::{self, PrivateKey, PublicKey};
 use tealway_shared::names::PublicUrl;
 use tealway_shared::protocol::{Policy, Tunnel};
+use tokio::sync::Semaphore;
 
 pub(crate) use self::inject::Rewrite;
 use self::session::Sessions;
-pub use self::settings::{PreevySettings, environment};
+pub use self::settings::{PreevySettings, check_environment, environment};
 use self::socket_path::{Script, SocketPath};
 use crate::routes::Binding;
 use crate::settings::Settings;
@@ -36,6 +37,7 @@ pub(crate) struct Preevy {
     base: PublicUrl,
     ssh_hosts: Vec<String>,
     sessions: Sessions,
+    brotli_pages: Arc<Semaphore>,
 }
 
 /// What a Preevy client gave with a forward, as it lies in [`Tunnel::preevy`].
@@ -74,7 +76,8 @@ impl Preevy {
             hosts => hosts.iter().map(ToString::to_string).collect(),
         };
         let sessions = Sessions::new(own.preevy_cookie_secrets.as_ref(), host_keys, base)?;
-        Ok(Some(Self { base: base.clone(), ssh_hosts, sessions }))
+        let brotli_pages = Arc::new(Semaphore::new(inject::MAX_BROTLI_PAGES));
+        Ok(Some(Self { base: base.clone(), ssh_hosts, sessions, brotli_pages }))
     }
 
     /// The host label of a tunnel, from any kind of client.
@@ -145,7 +148,7 @@ impl Preevy {
         if binding.tunnel.name.starts_with(AGENT_API) {
             squeeze_slashes(head);
         }
-        Rewrite::prepare(Vec::deserialize(&details["inject"]).ok()?, head)
+        Rewrite::prepare(Vec::deserialize(&details["inject"]).ok()?, head, &self.brotli_pages)
     }
 
     fn host_of(&self, label: &str) -> String {

@@ -9,21 +9,24 @@ use super::socket_path::Script;
 
 const MAX_SOURCE: usize = 512;
 /// For all of one page's scripts together.
-const MAX_STEPS: f64 = 1e7;
+const MAX_STEPS: f64 = 1e6;
 /// The length of an everyday path.
 const SHORT_PATH: usize = 40;
 
 impl Script {
     /// `among` is the number of scripts that share the allowance.
     pub(super) fn applies_to(&self, target: &str, among: usize) -> bool {
-        self.path_regex.as_deref().is_none_or(|source| {
+        self.path_regex.as_deref().map(trimmed).is_none_or(|source| {
             is_affordable(source, target.len(), among)
                 && compile(source).is_ok_and(|regex| regex.find(target).is_some())
         })
     }
 
     pub(super) fn is_too_costly(&self, among: usize) -> bool {
-        self.path_regex.as_deref().is_some_and(|source| !is_affordable(source, SHORT_PATH, among))
+        self.path_regex
+            .as_deref()
+            .map(trimmed)
+            .is_some_and(|source| !is_affordable(source, SHORT_PATH, among))
     }
 }
 
@@ -35,9 +38,13 @@ pub fn compile(source: &str) -> Result<Regex, String> {
     Regex::with_flags(source, Flags { no_opt: true, ..Flags::default() }).map_err(|error| error.to_string())
 }
 
+/// `.*` is common at either end, where it only adds steps.
+fn trimmed(source: &str) -> &str {
+    let source = source.strip_prefix(".*").map_or(source, |rest| rest.strip_prefix('?').unwrap_or(rest));
+    source.strip_suffix(".*").filter(|rest| !rest.ends_with('\\')).unwrap_or(source)
+}
+
 fn is_affordable(source: &str, length: usize, among: usize) -> bool {
-    // This ending is common, and changes neither whether there is a match nor how soon.
-    let source = source.strip_suffix(".*").filter(|rest| !rest.ends_with('\\')).unwrap_or(source);
     let mut reader = Reader { rest: source.as_bytes(), has_alternatives: false };
     let shape = reader.alternatives(0);
     let anchored = source.starts_with('^') && !reader.has_alternatives;
@@ -166,6 +173,7 @@ mod tests {
             (r"^(?!/api/).*", "/apis", "/api/v1"),
             (r"^/(en|de)/docs/\d{4}/[^/]+/?", "/de/docs/2026/a", "/fr/docs/2026/a"),
             (r".*\.html.*", "/a.html", "/a.htm"),
+            (r".*?\.html", "/a.html", "/a.htm"),
             (r"^/[(*]{1,}[^]x{", "/(*-x{", "/-x{"),
         ] {
             assert!(applies(source, &format!("{yes}{query}")) && !applies(source, no), "{source}");
@@ -181,6 +189,6 @@ mod tests {
             let target = "a".repeat(SHORT_PATH);
             assert!(compile(source).is_ok() && !applies(source, &target), "{source}");
         }
-        assert!(applies("a*a*b?", &"a".repeat(100)) && !applies("a*a*b?", &"a".repeat(10_000)));
+        assert!(applies("a*a*b?", &"a".repeat(60)) && !applies("a*a*b?", &"a".repeat(10_000)));
     }
 }

@@ -15,6 +15,7 @@ use tealway_shared::settings::Secret;
 
 use super::identity::THUMBPRINT_PREFIX;
 
+pub const TOKEN_COOKIE: &str = "preevy-saas-jwt";
 const PREFIX: &str = "preevy-";
 const SIGNATURE: &str = ".sig";
 
@@ -81,9 +82,20 @@ pub fn cookie<'a>(request: &'a HeaderMap, name: &str) -> Option<&'a str> {
     str::from_utf8(value?).ok()
 }
 
-/// A browser sends its sessions to every tunnel under the domain. Another key's origin could use them.
+/// Whether a token says that this key issued it, or `None` if it is no token. Nothing is verified.
+pub fn claims_issuer(token: &[u8], thumbprint: &str) -> Option<bool> {
+    let claimed: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;
+    Some(claimed["iss"] == format!("preevy://{thumbprint}"))
+}
+
+/// A browser sends its sessions and tokens to every tunnel under the domain. Another key's origin could use them.
 pub fn withhold_from_strangers(request: &mut HeaderMap, thumbprint: Option<&str>) {
     let is_foreign = |crumb: &&[u8]| {
+        if let Some(token) =
+            crumb.strip_prefix(TOKEN_COOKIE.as_bytes()).and_then(|rest| rest.strip_prefix(b"="))
+        {
+            return thumbprint.and_then(|own| claims_issuer(token, own)) != Some(true);
+        }
         crumb.strip_prefix(PREFIX.as_bytes()).is_some_and(|rest| {
             rest.starts_with(THUMBPRINT_PREFIX.as_bytes())
                 && !thumbprint.is_some_and(|own| rest.starts_with(own.as_bytes()))

@@ -45,6 +45,17 @@ pub fn environment(variable: &str) -> Option<String> {
     }
 }
 
+/// `--host-key` makes a key that is missing. Here that would lock out every client that pinned the old one.
+pub fn check_environment() -> anyhow::Result<()> {
+    let path = std::env::var("SSH_HOST_KEY_PATH").ok();
+    match environment("TEALWAY_HOST_KEY").filter(|key| Some(key) == path.as_ref()) {
+        Some(path) if !Path::new(&path).exists() => {
+            anyhow::bail!("SSH_HOST_KEY_PATH: {path} does not exist; check the path, or unset it")
+        }
+        _ => Ok(()),
+    }
+}
+
 pub(super) fn warn_of_unsupported() {
     if std::env::var_os("SAAS_PUBLIC_KEY").is_some_and(|key| !key.is_empty()) {
         tracing::warn!("SAAS_PUBLIC_KEY is ignored: only a tunnel's own key can sign its visitors' tokens");

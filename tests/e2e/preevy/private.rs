@@ -62,8 +62,10 @@ async fn only_the_owners_current_token_is_admitted_directly_or_by_relay() {
             assert_eq!(bearing(&visitor, &token).get("/").await.status, status, "{what}");
         }
         assert_eq!(visitor.get("/").await.status, 307);
-        let mut upgrade = visitor.raw("GET /ws", "Connection: upgrade\r\nUpgrade: websocket\r\n").await;
-        assert!(read_head(&mut upgrade).await.starts_with("HTTP/1.1 307"));
+        for start in ["GET /ws", "OPTIONS /ws"] {
+            let mut upgrade = visitor.raw(start, "Connection: upgrade\r\nUpgrade: websocket\r\n").await;
+            assert!(read_head(&mut upgrade).await.starts_with("HTTP/1.1 307"), "{start}");
+        }
     }
     assert_eq!(origin.requests(), 2);
 }
@@ -93,7 +95,8 @@ async fn a_cookie_holds_on_both_colours_for_one_key_until_its_token_expires() {
     assert_eq!(status(&theirs, &cookie.replace(&thumbprint(&site.key), &thumbprint(&other))).await, 307);
 
     let public = blue.visit(stranger.publish("/open").await);
-    let echo = public.with("cookie", &format!("a=1; {cookie}; b=2")).echo().await;
+    let given = format!("preevy-saas-jwt={}", token(&site.key, &claims(&site.key, DAY)));
+    let echo = public.with("cookie", &format!("a=1; {cookie}; {given}; b=2")).echo().await;
     assert_eq!(echo.header("cookie").unwrap(), "a=1; b=2", "another key's origin saw the session");
 
     // A machine that is too busy to log in within the lifetime gets a longer one.

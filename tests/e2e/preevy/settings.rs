@@ -59,3 +59,15 @@ async fn a_damaged_host_key_is_an_error_that_does_not_show_it() {
     ended.assert_error(&["--host-key", "not a private key"]);
     assert!(!ended.stderr.contains("s3cret"));
 }
+
+#[tokio::test]
+async fn a_mistyped_host_key_path_makes_no_new_key() {
+    let site = Site::new().await;
+    let path = site.path("mistyped");
+    as_preevy()
+        .env("SSH_HOST_KEY_PATH", &path)
+        .run()
+        .await
+        .assert_error(&["SSH_HOST_KEY_PATH", "does not exist"]);
+    assert!(!path.exists());
+}

@@ -206,7 +206,7 @@ test("an injected page has its own ETag, and no length or ranges", async (t) => 
   for (const method of ["GET", "HEAD"]) {
     const { headers, body } = await visit(url, { method, headers: { "accept-encoding": "gzip, zstd, br;q=1" } });
     deepEqual([headers.etag, headers["content-length"], headers["accept-ranges"]], [etag, undefined, undefined]);
-    equal(headers["x-offered"], "gzip, br;q=1");
+    equal(headers["x-offered"], "gzip");
     equal(body.toString("latin1"), method === "GET" ? `<head>${TAG}é` : "");
   }
   const same = await visit(url, { headers: { "if-none-match": etag } });
