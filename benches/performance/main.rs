@@ -55,7 +55,10 @@ async fn main() -> ExitCode {
     let outcome = match Arguments::parse() {
         Arguments { benchmark: Some(Benchmark::Crowd(options)), .. } => crowd::run(options).await,
         // `cargo test --all-targets` runs this too, on a debug build and without `--bench`.
-        Arguments { benchmark: None, bench: false, .. } => Ok(println!("Run these with `cargo bench`.")),
+        Arguments { benchmark: None, bench: false, .. } => {
+            println!("Run these with `cargo bench`.");
+            Ok(())
+        }
         Arguments { benchmark, quick, .. } => until_stopped(run(benchmark, quick)).await,
     };
     outcome.map_or_else(

@@ -30,7 +30,7 @@ mod wait;
 mod wire;
 
 pub use self::agent::{Agent, AgentBuilder};
-pub use self::certificates::{Authority, Leaf};
+pub use self::certificates::{Authority, Leaf, trusting};
 pub use self::dns::{Dns, DnsFault};
 pub use self::load::{Failure, Load, LoadBuilder, Report};
 pub use self::origin::{Origin, OriginBuilder};

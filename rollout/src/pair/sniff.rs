@@ -91,7 +91,10 @@ mod tests {
 
     fn client_hello(alpn: Vec<Vec<u8>>) -> Vec<u8> {
         let roots = rustls::RootCertStore::empty();
-        let mut config = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        let builder = rustls::ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions();
+        let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = alpn;
         let mut client =
             rustls::ClientConnection::new(Arc::new(config), "t.test".try_into().unwrap()).unwrap();

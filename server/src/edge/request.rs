@@ -96,7 +96,7 @@ async fn route(
     if head.method == Method::CONNECT {
         return Err(Failure::NotAProxy);
     }
-    let mut target = headers::target_of(&head).map_err(Failure::BadRequest)?;
+    let target = headers::target_of(&head).map_err(Failure::BadRequest)?;
     record.host.clone_from(&target.host);
     headers::check_framing(&head.headers).map_err(Failure::BadRequest)?;
     if target.host == PROBE_HOST {
@@ -120,7 +120,7 @@ async fn route(
         return redirect(server, &target.host, &head);
     }
     if let Some(response) =
-        server.preevy.as_ref().and_then(|preevy| preevy.intercept(server, &mut target.host, &mut head))
+        server.preevy.as_ref().and_then(|preevy| preevy.intercept(server, &target.host, &head))
     {
         return Ok(response);
     }

@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::pki_types::pem::PemObject;
+
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::stage::*;
@@ -30,10 +30,7 @@ pub async fn h2_origin(leaf: Option<&Leaf>) -> (Task, SocketAddr) {
         let _ = builder.serve_connection(TokioIo::new(socket), mirror).await;
     }
     let tls = leaf.map(|leaf| {
-        let chain = vec![PemObject::from_pem_slice(leaf.certificate.as_bytes()).unwrap()];
-        let key = PemObject::from_pem_slice(leaf.key.as_bytes()).unwrap();
-        let mut config =
-            rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let mut config = leaf.server_config();
         config.alpn_protocols = vec![b"h2".into()];
         tokio_rustls::TlsAcceptor::from(Arc::new(config))
     });

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 
 use super::stage::*;
 use crate::harness::*;
@@ -56,9 +56,7 @@ impl Pebble {
     }
 
     pub fn client_config(&self) -> ClientConfig {
-        let mut roots = RootCertStore::empty();
-        roots.add(PemObject::from_pem_slice(self.root.as_bytes()).unwrap()).unwrap();
-        ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()
+        trusting(PemObject::from_pem_slice(self.root.as_bytes()).unwrap())
     }
 
     pub fn orders(&self) -> usize {

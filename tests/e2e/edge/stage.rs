@@ -179,9 +179,3 @@ pub async fn tcp_origin(greeting: &'static str) -> (Task, String) {
 pub async fn connect(address: SocketAddr) -> TcpStream {
     eventually(&format!("{address} listens"), async || TcpStream::connect(address).await.ok()).await
 }
-
-/// Waits until the agent reports why a tunnel was refused.
-pub async fn refusal(agent: &Agent, tunnel: &str) -> String {
-    let error = async || agent.status().await.tunnels.into_iter().find(|it| it.name == tunnel)?.error;
-    eventually(&format!("{tunnel} is refused"), error).await
-}
