@@ -12,6 +12,7 @@ mod benchmark;
 mod by_hand;
 mod doctor;
 mod failover;
+mod gate;
 mod helm;
 mod origins;
 mod settings;

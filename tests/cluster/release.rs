@@ -97,10 +97,13 @@ impl Release {
         .await
     }
 
-    /// Waits until both colours hold the agent's tunnel themselves, with no help from relay.
+    /// Waits until a live server of each colour holds the agent's tunnel, with no help from relay.
     pub async fn dual_homed(&self) -> Status {
         let held = |status: &Status| {
-            status.gate.as_ref().is_some_and(|gate| gate.held > 0 && gate.held == gate.tunnels)
+            // The gate alone would be content with the active colour's terminating server.
+            let holds = |colour| live(status, colour).iter().flat_map(|s| &s.report).any(|r| r.tunnels > 0);
+            let gate = status.gate.as_ref().is_some_and(|gate| gate.held > 0 && gate.held == gate.tunnels);
+            gate && holds("blue") && holds("green")
         };
         self.when("both colours hold the tunnel", held).await
     }

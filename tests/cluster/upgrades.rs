@@ -106,3 +106,21 @@ async fn two_colours_of_two_replicas_with_an_agent_on_one_of_each() {
     load.progress().await;
     load.finish().await.assert_clean();
 }
+
+#[tokio::test]
+#[ignore = "needs a cluster"]
+async fn an_age_limit_ends_a_retired_pods_streams() {
+    let (release, origin) =
+        (Release::install("aged", &["rollout.retiredAgeLimit=2s"]).await, Origin::start().await);
+    let _agent = release.agent(&origin).await;
+    let visitor = release.visitor().await;
+    let (load, mut socket) = (Load::start(visitor.clone(), &origin.ledger), visitor.upgrade().await);
+    let first = pod(&release.status().await, "blue");
+    release.tealway(&["switch"]).await.success();
+    release.tealway(&["upgrade", "--image", &image(1), "--no-switch"]).await.success();
+    closed(&mut socket).await;
+    release
+        .when("the retired pod is gone", |status| status.servers.iter().all(|row| row.name != first))
+        .await;
+    load.finish().await.assert_clean();
+}
