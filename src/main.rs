@@ -27,6 +27,7 @@ fn run(Invocation { command, logs, context }: Invocation) -> anyhow::Result<Exit
     tealway_shared::net::raise_descriptor_limit();
     let mut runtime = match command {
         Command::Demo(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Server(_) | Command::Agent(_) => tealway_shared::runtime::builder(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = runtime.enable_all().build()?;

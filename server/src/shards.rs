@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub struct Shards {
@@ -27,7 +27,7 @@ impl Shards {
             (vec![Handle::current()], Vec::new(), CancellationToken::new());
         for number in 1..count {
             let (stop, (started, handle)) = (stop.clone(), std::sync::mpsc::sync_channel(1));
-            let run = move || match Builder::new_current_thread().enable_all().build() {
+            let run = move || match tealway_shared::runtime::builder().enable_all().build() {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));
                     runtime.block_on(stop.cancelled());

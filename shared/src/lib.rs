@@ -13,6 +13,7 @@ pub mod names;
 pub mod net;
 pub mod pipe;
 pub mod protocol;
+pub mod runtime;
 pub mod settings;
 pub mod signals;
 pub mod status;

@@ -138,7 +138,8 @@ impl Exchange<'_> {
                 lease.link.probe();
                 carrier
             }
-            None => self.connect(lease, search).await?,
+            // Boxed, because hyper moves each request's future, and most take a pooled stream.
+            None => Box::pin(self.connect(lease, search)).await?,
         };
 
         let mut head = self.head.clone();

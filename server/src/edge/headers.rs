@@ -90,8 +90,14 @@ pub fn wants_upgrade(head: &Parts) -> bool {
 
 /// Removes what concerns only one hop. An upgrade's two headers stay, since it concerns both.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, upgrade: bool) {
-    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
-        return;
+    let mut present = headers.iter().filter(|(name, _)| HOP_BY_HOP.contains(name));
+    match (present.next(), present.next()) {
+        (None, _) => return,
+        // Nearly every message is like this.
+        (Some((&CONNECTION, value)), None) if !upgrade && (value == "keep-alive" || value == "close") => {
+            return drop(headers.remove(CONNECTION));
+        }
+        _ => {}
     }
     let trailers = tokens(headers, &TE).any(|token| token.eq_ignore_ascii_case("trailers"));
     let upgrade_word = tokens(headers, &CONNECTION).find(|token| token.eq_ignore_ascii_case("upgrade"));
@@ -142,6 +148,8 @@ pub fn set_forwarded(
     let forged: Vec<_> = headers.keys().filter(|name| is_a_claim(name)).filter(is_forged).cloned().collect();
     forged.iter().for_each(|name| drop(headers.remove(name)));
     let port = target.authority.port_u16().unwrap_or(if visitor.https { 443 } else { 80 });
+    // Room for all that this server adds, in one step.
+    let _ = headers.try_reserve(6);
     set(headers, FORWARDED_FOR, &format!("{chain}{}", direct.ip));
     headers.insert(FORWARDED_PROTO, HeaderValue::from_static(if visitor.https { "https" } else { "http" }));
     headers.entry(FORWARDED_PORT).or_insert(port.into());

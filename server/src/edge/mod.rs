@@ -144,7 +144,8 @@ impl Arrival {
             Purpose::Http { h2, tls } => {
                 Box::pin(connection::serve(Visit::new(server, addresses, tls, h2, seat), pipe)).await
             }
-            Purpose::Ssh => Box::pin(login::serve(server, pipe, addresses.remote, seat)).await?,
+            // A link lasts, so it leaves this larger task behind.
+            Purpose::Ssh => drop(tokio::spawn(login::serve(server, pipe, addresses.remote, seat))),
             Purpose::Raw(key) => {
                 drop(seat);
                 Box::pin(raw::serve(&server, &key, pipe, addresses)).await;

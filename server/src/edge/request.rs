@@ -106,7 +106,7 @@ async fn route(
     }
     record.open = Some(access::count_stream(server)?);
     if let Some((acme, token)) = server.tls.acme().zip(head.uri.path().strip_prefix(ACME_PATH))
-        && let Some(proof) = acme.challenge(token).await
+        && let Some(proof) = Box::pin(acme.challenge(token)).await
     {
         return Ok(own("text/plain", proof));
     }

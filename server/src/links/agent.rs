@@ -23,9 +23,9 @@ const LAST_WORD: Duration = Duration::from_secs(2);
 /// Each link adds this to the time over which agents spread their dials: 1,000 handshakes a second.
 const SPREAD_PER_LINK_MS: u64 = 1;
 
-/// Runs a link whose two channels are open. It is an agent's or a peer's.
+/// Starts a link whose two channels are open. It is an agent's or a peer's.
 pub(super) async fn serve(login: Login, caller: Caller, control: Channel<Msg>, data: Channel<Msg>) {
-    let _closes = login.wire.closed().clone().drop_guard();
+    let closes = login.wire.closed().clone().drop_guard();
     let (server, limits) = (&login.server, &login.server.settings.common.limits);
     let backlog = if matches!(caller, Caller::Peer) { control::PEER_BACKLOG } else { control::AGENT_BACKLOG };
     let (sender, mut receiver) = control::open(control, &login.wire, limits.max_control_message, backlog);
@@ -48,36 +48,40 @@ pub(super) async fn serve(login: Login, caller: Caller, control: Channel<Msg>, d
     };
     login.settled.cancel();
     sender.send(&Message::Welcome(welcome(server)));
-    // These futures are boxed, or every idle link would keep room for them.
+
     let Some(admission) = admission else {
-        return Box::pin(relay::serve(&login, &hello, sender, receiver, data)).await;
+        return relay::serve(&login, &hello, sender, receiver, data).await;
     };
 
     let buffers = Buffers::new(limits.max_link_buffer, server.buffers.clone());
-    let Ok(opener) = Box::pin(Opener::start(data, &login.wire, buffers)).await else { return };
+    let Ok(opener) = Opener::start(data, &login.wire, buffers).await else { return };
     let link = Link::new(login.wire.clone(), &hello.label, Transport::Agent(opener, sender.clone()));
     link.single_homed.store(hello.single_homed, Relaxed);
     let Hello { instance, uptime_ms, .. } = hello;
     let instance = tealway_shared::text::printable(&instance);
-    let publisher = Publisher::new(server.clone(), link.clone(), admission, instance, ago(uptime_ms));
+    let mut publisher = Publisher::new(server.clone(), link.clone(), admission, instance, ago(uptime_ms));
 
-    let (owner, agent, from) = (publisher.owner().clone(), &link.label, login.remote);
-    tracing::info!(%owner, agent, %from, "an agent linked");
-    let reason = tokio::select! {
-        reason = link.watch(&server.routes) => reason.to_owned(),
-        ended = converse(server, &link, publisher, &sender, receiver) => {
-            ended.map_or_else(|error| error.to_string(), |()| "it said goodbye".into())
-        }
-    };
-    tracing::info!(%owner, agent, %from, reason, "an agent's link ended");
+    let (server, owner, from) = (server.clone(), publisher.owner().clone(), login.remote);
+    tracing::info!(%owner, agent = link.label, %from, "an agent linked");
+    // A task of its own, or every idle link would keep room for the steps above.
+    tokio::spawn(async move {
+        let _closes = closes;
+        let reason = tokio::select! {
+            reason = link.watch(&server.routes) => reason.to_owned(),
+            ended = converse(&server, &link, &mut publisher, &sender, &mut receiver) => {
+                ended.map_or_else(|error| error.to_string(), |()| "it said goodbye".into())
+            }
+        };
+        tracing::info!(%owner, agent = link.label, %from, reason, "an agent's link ended");
+    });
 }
 
 async fn converse(
     server: &Server,
     link: &Arc<Link>,
-    mut publisher: Publisher,
+    publisher: &mut Publisher,
     sender: &control::Sender,
-    mut receiver: control::Receiver,
+    receiver: &mut control::Receiver,
 ) -> Result<()> {
     let mut authorized = server.authorized.subscribe();
     // The file may have changed since the login.

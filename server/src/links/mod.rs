@@ -256,10 +256,10 @@ impl Link {
             }
             if Instant::now() >= next_beat {
                 next_beat = coarse(Instant::now() + heartbeat);
-                // On a busy link the other end's pings may be stuck behind its own bulk.
+                // Only an agent can be relied on to ping, and its pings may be stuck behind its own bulk.
                 if self.load() > 0
                     || self.wire.heard().elapsed() > PING_INTERVAL + FRESH_FOR
-                    || self.is_peer()
+                    || !matches!(self.transport, Transport::Agent(..))
                 {
                     self.ping();
                 }

@@ -38,6 +38,13 @@ impl<'a> Search<'a> {
     }
 
     pub async fn next(&mut self, admits: &impl Admits) -> Result<Lease, Failure> {
+        match self.look(admits) {
+            Ok(lease) => Ok(lease),
+            Err(_) => Box::pin(self.wait(admits)).await,
+        }
+    }
+
+    async fn wait(&mut self, admits: &impl Admits) -> Result<Lease, Failure> {
         let mut place: Option<Counted<String>> = None;
         loop {
             // Made before looking, so that a change in between is not missed.

@@ -40,7 +40,8 @@ impl ChannelIo {
                     if bulk {
                         wire.admit(batch.len()).await;
                     }
-                    writer.data_bytes(batch).await.ok()?;
+                    // Boxed, or every idle link would keep room for it.
+                    Box::pin(writer.data_bytes(batch)).await.ok()?;
                 }
                 Some(())
             };

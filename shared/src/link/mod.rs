@@ -18,10 +18,10 @@ pub mod wire;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// How often the dialling end pings.
-pub const PING_INTERVAL: Duration = Duration::from_secs(5);
+/// How often the dialling end pings. Answering is nearly all that an idle server does.
+pub const PING_INTERVAL: Duration = Duration::from_secs(7);
 /// A link on which no byte has arrived for this long is dead.
-pub const DEAD_AFTER: Duration = Duration::from_secs(13);
+pub const DEAD_AFTER: Duration = Duration::from_secs(14);
 
 /// Rounds a deadline up, so that the timers of thousands of links wake their thread together.
 pub fn coarse(deadline: Instant) -> Instant {
