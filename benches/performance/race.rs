@@ -122,10 +122,11 @@ pub async fn run(options: &Options, quick: bool) -> Result<()> {
     }
     for &load in or_all(&options.load) {
         let mut lanes: Vec<_> = contenders.iter().flat_map(|contender| lanes(contender, load)).collect();
-        for round in 0..rounds as usize {
-            // Each round begins with another, so that none always follows the same one.
-            for turn in 0..lanes.len() {
-                let at = (round + turn) % lanes.len();
+        let mut order: Vec<_> = (0..lanes.len()).collect();
+        for _ in 0..rounds {
+            // So that none always follows the same one.
+            fastrand::shuffle(&mut order);
+            for &at in &order {
                 let lane = &mut lanes[at];
                 let run = measure(&site, lane, load, seconds).await;
                 lane.runs
@@ -165,7 +166,7 @@ async fn measure(site: &Site, lane: &Lane<'_>, load: Load, seconds: u32) -> Resu
         script += &format!("wrk.method = 'POST'\nwrk.body = '{}'\n", str::from_utf8(&POSTED)?);
     }
     let mut wrk = program("wrk")?;
-    wrk.args(["-t1", "--timeout=10s", &format!("-d{seconds}s"), &format!("-HHost: {}", lane.route.host)]);
+    wrk.args(["-t1", "--timeout=2s", &format!("-d{seconds}s"), &format!("-HHost: {}", lane.route.host)]);
     wrk.args(load.arguments()).arg("-s").arg(site.write("wrk.lua", script)?);
     wrk.arg(format!("http://{}{}", lane.route.address, page.path));
 

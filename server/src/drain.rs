@@ -1,5 +1,6 @@
 //! A server's role, what it still carries, and how it leaves.
 
+use std::convert::Infallible;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ pub struct Life {
     /// Requests, and upgraded, TCP and relayed streams.
     pub streams: Gauge,
     pub keep_alive_visitors: Gauge,
+    /// Connections to a leaving server that have only just come, and have sent nothing yet.
+    newcomers: Gauge,
     /// Retired or draining: no new links, and redial on the old.
     pub leaving: CancellationToken,
     /// About to exit: no new visitors, and no more relaying.
@@ -77,6 +80,15 @@ impl Life {
         *self.quiet_since.lock() = Some(Instant::now());
     }
 
+    /// Holds up the exit for a connection's first bytes, until it is dropped or `patience` has passed.
+    pub async fn await_newcomer(&self, patience: Duration) -> Infallible {
+        if self.leaving.is_cancelled() {
+            let _newcomer = self.newcomers.raise();
+            tokio::time::sleep(patience).await;
+        }
+        std::future::pending().await
+    }
+
     pub fn shed(&self, over: Duration) {
         if self.shed_over.set(over).is_ok() {
             tracing::info!(?over, "ending the remaining streams");
@@ -121,7 +133,8 @@ pub async fn drain(server: &Server, stop: Stop) {
 async fn finish(server: &Server, quiet: Duration) {
     let (life, began) = (&server.life, Instant::now());
     until(|| {
-        life.is_empty() && life.quiet_for() >= quiet && (began.elapsed() > HANDOVER || !is_needed(server))
+        let is_quiet = life.newcomers.get() == 0 && life.quiet_for() >= quiet;
+        life.is_empty() && is_quiet && (began.elapsed() > HANDOVER || !is_needed(server))
     })
     .await;
     // A request can be on its way from a peer or in an accept queue even now, so look once more.

@@ -181,7 +181,7 @@ pub struct Limits {
     /// Where those bytes wait [default: the system's temporary folder]
     #[arg(long, value_name = "DIR")]
     pub spool_dir: Option<PathBuf>,
-    /// Requests that wait for a tunnel or an origin; one tunnel may take a quarter of the places
+    /// Requests that wait for a tunnel or an origin; one tunnel may take a quarter of the places, and one owner half
     #[arg(long, value_name = "N", default_value = "4096", value_parser = parse_positive)]
     pub max_waiting: usize,
     /// Size of one control message from an agent

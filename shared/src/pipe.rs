@@ -4,10 +4,12 @@ use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
+use tokio::time::Sleep;
 
 /// The most that is read at once.
 pub const CHUNK: usize = 64 << 10;
@@ -121,7 +123,16 @@ pub fn drain_into(data: &mut Bytes, buffer: &mut ReadBuf<'_>) {
 
 /// Carries bytes both ways until both have ended. If either pipe breaks, or this is dropped, both are aborted.
 pub async fn splice(a: &mut (impl Pipe + ?Sized), b: &mut (impl Pipe + ?Sized)) -> io::Result<()> {
-    let (mut there, mut back) = (Flow::default(), Flow::default());
+    splice_within(a, b, None).await
+}
+
+/// The same, but it breaks if `a` takes none of the bytes that wait for it for as long as `patience`.
+pub async fn splice_within(
+    a: &mut (impl Pipe + ?Sized),
+    b: &mut (impl Pipe + ?Sized),
+    patience: Option<Duration>,
+) -> io::Result<()> {
+    let (mut there, mut back) = (Flow::default(), Flow { patience, ..Flow::default() });
     let mut ends = Ends { a, b, whole: false };
     let outcome = std::future::poll_fn(|cx| {
         let (a, b) = (&mut *ends.a, &mut *ends.b);
@@ -130,6 +141,9 @@ pub async fn splice(a: &mut (impl Pipe + ?Sized), b: &mut (impl Pipe + ?Sized)) 
         }
         let there_done = there.poll(cx, a, b, back.fault.is_some())?.is_ready();
         let back_done = back.poll(cx, b, a, there.fault.is_some())?.is_ready();
+        if back.poll_stalled(cx).is_ready() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
         if !(there_done && back_done) {
             return Poll::Pending;
         }
@@ -163,9 +177,18 @@ struct Flow {
     done: bool,
     /// The destination stopped taking bytes. What it had already sent is still passed back.
     fault: Option<io::Error>,
+    patience: Option<Duration>,
+    /// Runs from when a write had to wait, until one gets through.
+    stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl Flow {
+    fn poll_stalled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let is_writing = !self.done && (self.unflushed || self.source_ended);
+        let Some(patience) = self.patience.filter(|_| is_writing) else { return Poll::Pending };
+        self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(cx)
+    }
+
     /// A failed write may have used up the source's error, so with `source_broke` its end is no end.
     fn poll(
         &mut self,
@@ -198,6 +221,7 @@ impl Flow {
                 Ok(())
             };
             budget.made_progress();
+            self.stall = None;
             if let Err(error) = written {
                 (self.fault, self.done) = (Some(error), true);
             }

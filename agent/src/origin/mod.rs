@@ -16,6 +16,7 @@ use tealway_shared::protocol::{Kind, TunnelState, millis};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
+use tokio::time::error::Elapsed;
 
 use self::addresses::Addresses;
 use crate::spec::{Place, ProxyProtocol, Spec};
@@ -38,6 +39,8 @@ struct Health {
     down_since: Option<Instant>,
     /// Its health check fails, so it gets no streams even if it would take them.
     failing: bool,
+    /// The last dial got no answer, so streams do not wait for another. `follow` sees it return.
+    hangs: bool,
     epoch: u64,
 }
 
@@ -54,7 +57,7 @@ impl Origin {
             (tls.with_context(blame)?, Addresses::new(&spec.place, resolver).await.with_context(blame)?);
         // Until its first check, so that a newcomer with an unready origin takes nothing from a replica.
         let failing = spec.health.is_some();
-        let health = Health { down_since: failing.then(Instant::now), failing, epoch: 0 }.into();
+        let health = Health { down_since: failing.then(Instant::now), failing, ..Health::default() }.into();
         Ok(Arc::new(Self { spec, addresses, tls, health, went_down: Notify::new(), changes }))
     }
 
@@ -74,7 +77,7 @@ impl Origin {
 
     /// Opens a connection for a stream.
     pub async fn open(&self, connect: Connect) -> Result<(BoxPipe, Accepted), Refusal> {
-        if self.health.lock().failing {
+        if matches!(*self.health.lock(), Health { failing: true, .. } | Health { hangs: true, .. }) {
             return Err(Refusal::Origin);
         }
         match self.dial(connect).await {
@@ -84,11 +87,7 @@ impl Origin {
             }
             Err(error) => {
                 self.note(Err(&error), false);
-                Err(if error.is::<tokio::time::error::Elapsed>() {
-                    Refusal::Timeout
-                } else {
-                    Refusal::Origin
-                })
+                Err(if error.is::<Elapsed>() { Refusal::Timeout } else { Refusal::Origin })
             }
         }
     }
@@ -120,6 +119,7 @@ impl Origin {
     /// Records how a dial went, or with `checked`, the verdict of the health check.
     fn note(&self, outcome: Result<(), &anyhow::Error>, checked: bool) {
         let (mut health, name, origin) = (self.health.lock(), &self.spec.name, &self.spec.origin);
+        health.hangs = outcome.is_err_and(|error| error.is::<Elapsed>());
         if checked {
             health.failing = outcome.is_err();
         }

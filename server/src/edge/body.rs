@@ -17,6 +17,8 @@ pub type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, Error>;
 
 /// A request body up to this size is kept as it passes, so that it can be sent again.
 const REPLAYABLE: u64 = 64 << 10;
+/// What a kept piece counts for at least, in a body of unknown length: it may hold on to a whole buffer.
+const LEAST_PIECE: u64 = 1 << 10;
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
@@ -28,7 +30,8 @@ pub struct Payload(Option<Arc<Mutex<Source>>>);
 struct Source {
     incoming: Incoming,
     length: Option<u64>,
-    keeps: bool,
+    /// How much more may be kept.
+    room: u64,
     kept: Vec<Bytes>,
     trailers: Option<HeaderMap>,
     /// Something has passed that was not kept.
@@ -55,7 +58,7 @@ impl Payload {
             Arc::new(Mutex::new(Source {
                 incoming,
                 length,
-                keeps: length.is_some_and(|length| length <= REPLAYABLE),
+                room: if length.is_none_or(|length| length <= REPLAYABLE) { REPLAYABLE } else { 0 },
                 kept: Vec::new(),
                 trailers: None,
                 spent: false,
@@ -77,7 +80,7 @@ impl Payload {
 
     /// Whether it can be sent again however far an attempt gets.
     pub fn is_small(&self) -> bool {
-        !self.holds(|source| !source.keeps)
+        !self.holds(|source| source.length.is_none_or(|length| length > REPLAYABLE))
     }
 
     pub fn can_replay(&self) -> bool {
@@ -137,10 +140,14 @@ impl http_body::Body for Sending {
             let frame = ready!(Pin::new(&mut source.incoming).poll_frame(cx));
             source.moved_at = Instant::now();
             match frame.map(|frame| frame.map(Frame::into_data)) {
-                Some(Ok(Ok(data))) if source.keeps => source.kept.push(data),
                 Some(Ok(Ok(data))) => {
-                    source.spent = true;
-                    break data;
+                    let size = (data.len() as u64).max(if source.length.is_none() { LEAST_PIECE } else { 0 });
+                    let Some(room) = source.room.checked_sub(size).filter(|_| !source.spent) else {
+                        (source.spent, source.kept) = (true, Vec::new());
+                        break data;
+                    };
+                    source.room = room;
+                    source.kept.push(data);
                 }
                 Some(Ok(Err(other))) => (source.trailers, source.ended) = (other.into_trailers().ok(), true),
                 Some(Err(error)) => {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tealway_shared::pipe::BoxPipe;
 
 use super::request;
+use super::stall::Streams;
 use super::visit::{Visit, VisitorIo};
 
 pub(super) const MAX_HEADERS: usize = 256;
@@ -18,7 +19,7 @@ pub(super) const BUFFER: usize = 128 << 10;
 const H2_STREAMS: u32 = 256;
 const H2_STREAM_WINDOW: u32 = 1 << 20;
 /// Several streams' worth, so that one stalled upload does not stop the visitor's others.
-const H2_CONNECTION_WINDOW: u32 = 8 << 20;
+const H2_CONNECTION_WINDOW: u32 = 4 << 20;
 
 pub(super) async fn serve(visit: Arc<Visit>, pipe: BoxPipe) {
     let io = TokioIo::new(VisitorIo::new(pipe, visit.clone()));
@@ -62,7 +63,7 @@ async fn serve_h2(visit: &Arc<Visit>, io: TokioIo<VisitorIo>) {
         let visit = visit.clone();
         async move { Ok::<_, Infallible>(request::handle(&visit, request).await) }
     });
-    let connection = http2::Builder::new(TokioExecutor::new())
+    let connection = http2::Builder::new(Streams(common.waits.stall_timeout))
         .max_concurrent_streams(H2_STREAMS)
         // A browser that leaves a page cancels all its requests at once. More than that is a flood.
         .max_pending_accept_reset_streams(H2_STREAMS as usize)

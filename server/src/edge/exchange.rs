@@ -19,16 +19,16 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tealway_shared::link::stream::{Connect, Refusal};
-use tealway_shared::pipe::{Pipe, Rewound, splice};
+use tealway_shared::pipe::{Pipe, Rewound, splice_within};
 use tealway_shared::protocol::Kind;
 
-use super::access;
 use super::body::{self, Body, Payload};
 use super::errors::Failure;
 use super::headers::{self, Target, Visitor};
 use super::linger::Lingering;
 use super::pool::Carrier;
 use super::visit::{Visit, VisitorIo};
+use super::{access, backlog};
 use crate::preevy::Rewrite;
 use crate::routes::search::Search;
 use crate::routes::{Binding, Lease};
@@ -132,7 +132,13 @@ impl Exchange<'_> {
         // An origin that ignores a body would read it as the next request, so such streams are not shared.
         let poolable =
             !upgrading && (tunnel.reuse || self.head.method.is_idempotent() && self.payload.is_empty());
-        let pooled = if fresh || upgrading { None } else { lease.pool.take(poolable) };
+        // An HTTP/2 origin says which requests it did not take, but that helps only those that can go again.
+        let shares = || {
+            let can_go_again = self.payload.is_small() || self.payload.has_unknown_length();
+            let has_room = lease.link.buffers().is_none_or(|buffers| !buffers.is_full());
+            has_room && (tunnel.reuse || can_go_again && self.can_send_unasked(lease, search))
+        };
+        let pooled = if fresh || upgrading { None } else { lease.pool.take(poolable, shares) };
         let mut carrier = match pooled {
             Some(carrier) => {
                 lease.link.probe();
@@ -179,12 +185,18 @@ impl Exchange<'_> {
         })
     }
 
+    /// Whether the request may leave before the link has shown that it is alive.
+    fn can_send_unasked(&self, lease: &Lease, search: &Search<'_>) -> bool {
+        self.head.method.is_idempotent() || search.can_risk(lease)
+    }
+
     async fn connect(&self, lease: &Lease, search: &Search<'_>) -> Result<Carrier, Fault> {
         let (kind, link, generation) = (lease.tunnel.kind, &lease.link, lease.pool.generation());
         let connect = Connect { tunnel: lease.tunnel.id, h2: self.upgrade.is_none(), addresses: None };
-        let is_safe = || self.head.method.is_idempotent() || search.can_risk(lease);
+
         let give_up = || search.has_better_link(lease);
-        let opened = if kind == Kind::Http && self.payload.is_small() && is_safe() {
+        let opened = if kind == Kind::Http && self.payload.is_small() && self.can_send_unasked(lease, search)
+        {
             link.open_ahead(connect, give_up).await
         } else {
             link.open(connect, give_up).await
@@ -208,7 +220,7 @@ impl Exchange<'_> {
         search: &Search<'_>,
     ) -> Result<T, Fault> {
         let timeout = self.visit.server.settings.common.waits.response_timeout;
-        let (mut answer, began, mut silent_looks) = (pin!(answer), Instant::now(), 0);
+        let (mut answer, began, mut looks, mut silent_looks) = (pin!(answer), Instant::now(), 0_u64, 0);
         loop {
             if let Ok(answer) = tokio::time::timeout(WATCH_INTERVAL.min(timeout), &mut answer).await {
                 return Ok(answer);
@@ -219,6 +231,11 @@ impl Exchange<'_> {
             }
             silent_looks = if lease.link.wire.is_silent() { silent_looks + 1 } else { 0 };
             let may_repeat = self.head.method.is_idempotent() && self.payload.can_replay();
+            looks += 1;
+            // Ever more rarely, or each long poll would keep its link pinging.
+            if may_repeat && looks.is_power_of_two() {
+                lease.link.probe();
+            }
             if silent_looks >= SILENT_LOOKS && may_repeat && search.has_other_link(lease) {
                 return Err(Fault::Broken { link_lost: true });
             }
@@ -241,16 +258,21 @@ impl Exchange<'_> {
                 let origin = origin.downcast::<TokioIo<Lingering>>().ok()?;
                 let mut visitor = Rewound::new(visitor.read_buf, visitor.io.into_inner().into_pipe()?);
                 let mut origin = Rewound::new(origin.read_buf, origin.io.into_inner().pipe);
+                let patience = Some(server.settings.common.waits.stall_timeout);
                 tokio::select! {
-                    _ = splice(&mut visitor, &mut origin) => {}
+                    _ = splice_within(&mut visitor, &mut origin, patience) => {}
                     () = server.life.turn_to_be_shed() => visitor.abort(),
                 }
                 Some(())
             });
             return Ok(response.map(|_| body::full("")));
         }
+        let buffers = lease.link.buffers().filter(|_| carrier.is_h2()).cloned();
         let held = Some(Held { carrier, lease, poolable, payload: self.payload, visit: self.visit.clone() });
-        let response = response.map(|incoming| Body::new(FromOrigin { incoming, ended: false, held }));
+        let mut response = response.map(|incoming| Body::new(FromOrigin { incoming, ended: false, held }));
+        if let Some(buffers) = buffers {
+            response = response.map(|body| backlog::counted(body, buffers, self.visit.clone()));
+        }
         Ok(match rewrite {
             Some(rewrite) => rewrite.finish(response),
             None => response,

@@ -4,6 +4,7 @@
 //! each request, and `exchange` carries it to an origin.
 
 pub mod access;
+mod backlog;
 pub mod body;
 mod connection;
 pub mod errors;
@@ -14,6 +15,7 @@ pub mod pool;
 pub mod proxy_protocol;
 mod raw;
 mod request;
+mod stall;
 mod visit;
 
 use std::net::SocketAddr;
@@ -25,6 +27,7 @@ use tealway_shared::handoff::Entrance;
 use tealway_shared::lobby::Seat;
 use tealway_shared::net;
 use tealway_shared::pipe::{self, BoxPipe, Pipe, Rewound};
+use tealway_shared::status::PROBE_HOST;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
@@ -73,9 +76,6 @@ struct Arrival {
 }
 
 pub fn welcome(server: &Arc<Server>, socket: TcpStream, entrance: Entrance) {
-    if entrance != Entrance::Ssh {
-        server.life.note_arrival();
-    }
     tokio::spawn(receive(server.clone(), socket, entrance));
 }
 
@@ -87,8 +87,17 @@ async fn receive(server: Arc<Server>, mut socket: TcpStream, entrance: Entrance)
     let (evicted, deadline) =
         (seat.evicted().clone(), Instant::now() + server.settings.common.waits.header_timeout);
     let addresses = Addresses { remote, local };
-    let mut arrival = Arrival { server, entrance, addresses, first, key: String::new(), seat, deadline };
-    evicted.run_until_cancelled(timeout_at(deadline, arrival.read_key(&mut socket))).await?.ok()??;
+    let (is_visitor, key) = (entrance != Entrance::Ssh, String::new());
+    let mut arrival = Arrival { server: server.clone(), entrance, addresses, first, key, seat, deadline };
+    tokio::select! {
+        biased;
+        read = evicted.run_until_cancelled(timeout_at(deadline, arrival.read_key(&mut socket))) => read?.ok()??,
+        never = server.life.await_newcomer(server.settings.common.waits.drain_quiet), if is_visitor => match never {},
+    }
+    // Only now, so that a load balancer's checks do not keep a draining server alive.
+    if is_visitor && arrival.key != PROBE_HOST {
+        server.life.note_arrival();
+    }
 
     match arrival.home().filter(|home| home.id() != Handle::current().id()) {
         None => arrival.serve(socket).await,

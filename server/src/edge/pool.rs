@@ -19,7 +19,7 @@ use crate::links::Opened;
 const MAX_IDLE: usize = 128;
 /// Below the 100 streams that origins commonly allow, past which calls would queue unseen.
 const H2_CALLS: usize = 64;
-const H2_STREAM_WINDOW: u32 = 1 << 20;
+pub(super) const H2_STREAM_WINDOW: u32 = 1 << 20;
 /// How long a finished connection waits for the origin to close its side.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -126,11 +126,12 @@ impl Pool {
         self.0.lock().generation
     }
 
-    /// An HTTP/2 connection with room, or else, with `h1`, an idle HTTP/1.1 one.
-    pub fn take(&self, h1: bool) -> Option<Carrier> {
+    /// If `h2` allows, an HTTP/2 connection with room; or else, with `h1`, an idle HTTP/1.1 one.
+    pub fn take(&self, h1: bool, h2: impl FnOnce() -> bool) -> Option<Carrier> {
         let mut idle = self.0.lock();
         idle.h2.retain(|(sender, ..)| !sender.is_closed());
-        let sender = match idle.h2.iter_mut().find(|(_, calls, _)| Arc::strong_count(calls) <= H2_CALLS) {
+        let roomy = idle.h2.iter_mut().find(|(_, calls, _)| Arc::strong_count(calls) <= H2_CALLS);
+        let sender = match roomy.filter(|_| h2()) {
             Some((sender, calls, used)) => {
                 *used = Instant::now();
                 Sender::H2(sender.clone(), calls.clone())

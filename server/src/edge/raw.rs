@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tealway_shared::link::stream::Connect;
-use tealway_shared::pipe::{self, BoxPipe, Rewound, splice};
+use tealway_shared::pipe::{self, BoxPipe, Rewound, splice_within};
 
 use super::errors::Failure;
 use super::{Addresses, access};
@@ -70,7 +70,10 @@ async fn carry(
             Ok((mut origin, unsent)) => {
                 lease.note_success();
                 let mut visitor = Rewound::new(unsent, visitor);
-                return splice(&mut visitor, &mut origin).await.map_err(|_| Failure::OriginFailed);
+                let patience = Some(server.settings.common.waits.stall_timeout);
+                return splice_within(&mut visitor, &mut origin, patience)
+                    .await
+                    .map_err(|_| Failure::OriginFailed);
             }
             Err(refusal) => search.refused(lease, refusal),
         }

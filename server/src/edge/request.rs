@@ -9,19 +9,19 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, CONTENT_TYPE, LOCATION};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
-use http_body::{Frame, SizeHint};
+use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use tealway_shared::names::PublicUrl;
 use tealway_shared::protocol::Served;
 use tealway_shared::status::{Identity, PROBE_HOST};
 use tealway_shared::text::printable;
 
-use super::access;
 use super::body::{self, Body, Payload};
 use super::errors::{Failure, Form};
 use super::exchange::Exchange;
 use super::headers::{self, Visitor};
 use super::visit::{Active, Visit};
+use super::{access, stall};
 use crate::routes::Binding;
 use crate::state::Server;
 use crate::tally::Raised;
@@ -42,6 +42,12 @@ pub(super) async fn handle(visit: &Arc<Visit>, request: Request<Incoming>) -> Re
     let (head, incoming) = request.into_parts();
     let upgrade = headers::wants_upgrade(&head);
     let active = visit.begin(upgrade);
+    if !visit.h2
+        && incoming.is_end_stream()
+        && head.headers.get(CONNECTION).is_some_and(|word| word == "close")
+    {
+        visit.mark_last();
+    }
     if visit.h2 && server.life.moves_visitors_along() {
         visit.move_along.notify_one();
     }
@@ -82,6 +88,7 @@ pub(super) async fn handle(visit: &Arc<Visit>, request: Request<Incoming>) -> Re
             "request"
         );
     }
+    stall::note_offer(true);
     response.map(|body| Outgoing { body, active, _open: record.open })
 }
 
@@ -178,7 +185,7 @@ impl http_body::Body for Outgoing {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, body::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        self.active.note_offer(frame.is_ready());
+        stall::note_offer(frame.is_ready());
         if matches!(frame, Poll::Ready(Some(Err(_)))) {
             self.active.visit().mark_broken();
         }

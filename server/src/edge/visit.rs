@@ -42,20 +42,20 @@ struct Progress {
     head: Option<(Instant, usize)>,
     /// Since when the visitor has taken nothing, though something waits.
     blocked_since: Option<Instant>,
-    /// HTTP/2 responses whose last piece has not been taken.
-    offered: usize,
+
     /// Among the pending visitors at first, and among the idle ones between requests.
     seat: Option<Seat>,
     large_head: Option<Seat>,
     keep_alive: Option<Raised>,
     upgrading: bool,
+    /// The visitor will send nothing more, so closing need not wait for its end.
+    said_all: bool,
     broken: bool,
 }
 
 /// A request in progress, until its response has been handed over whole.
 pub struct Active {
     visit: Arc<Visit>,
-    offered: bool,
 }
 
 impl Visit {
@@ -80,12 +80,25 @@ impl Visit {
         (progress.head, progress.seat, progress.large_head, progress.upgrading) =
             (None, None, None, upgrading);
         progress.keep_alive.get_or_insert_with(|| self.server.life.keep_alive_visitors.raise());
-        Active { visit: self.clone(), offered: false }
+        Active { visit: self.clone() }
+    }
+
+    /// Notes a request with `Connection: close` and no body. Over TLS, a closing alert is still to come.
+    pub fn mark_last(&self) {
+        self.progress.lock().said_all = !self.tls;
     }
 
     /// Notes that a response was cut short. Only a reset shows that to a visitor who reads until the end.
     pub fn mark_broken(&self) {
         self.progress.lock().broken = !self.h2;
+    }
+
+    /// Resets an HTTP/1.1 connection now. hyper would see its body fail only once the visitor reads.
+    pub fn cut_response(&self) {
+        if !self.h2 {
+            self.mark_broken();
+            self.over.cancel();
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -152,21 +165,10 @@ impl Active {
     pub fn visit(&self) -> &Visit {
         &self.visit
     }
-
-    /// HTTP/2 stalls by flow control, not at the socket: it shows as a body that is not asked for more.
-    pub fn note_offer(&mut self, offered: bool) {
-        if self.visit.h2 {
-            let mut progress = self.visit.progress.lock();
-            progress.offered = progress.offered + usize::from(offered) - usize::from(self.offered);
-            progress.blocked_since = (progress.offered > 0).then(Instant::now);
-            self.offered = offered;
-        }
-    }
 }
 
 impl Drop for Active {
     fn drop(&mut self) {
-        self.note_offer(false);
         let mut progress = self.visit.progress.lock();
         progress.requests -= 1;
         if progress.requests == 0 {
@@ -239,6 +241,9 @@ impl AsyncWrite for VisitorIo {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.visit.progress.lock().said_all {
+            return Poll::Ready(Ok(()));
+        }
         self.io()?.poll_shutdown(cx)
     }
 }

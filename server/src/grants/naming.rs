@@ -44,7 +44,9 @@ pub fn granted_hosts(tunnel: &Tunnel, grants: &Grants, base: &PublicUrl) -> Resu
     for domain in &tunnel.domains {
         let domain = domain.parse::<Domain>()?.to_string();
         let parent = domain.split_once('.').map_or("", |(_, parent)| parent);
-        if !grants.domains.contains(&domain) && !grants.domains.contains(&format!("*.{parent}")) {
+        // A wildcard on a team's own domain is not meant to give away the server's.
+        let by_wildcard = domain != base.domain.as_str() && grants.domains.contains(&format!("*.{parent}"));
+        if !grants.domains.contains(&domain) && !by_wildcard {
             return Err(format!(
                 "{domain} is not granted; add domain=\"{domain}\" to the key's line in authorized_keys"
             ));

@@ -107,3 +107,10 @@ proptest! {
         prop_assert!(complaints.iter().all(|(line, _)| *line == 1));
     }
 }
+
+#[test]
+fn only_an_exact_grant_gives_the_public_domain() {
+    let on_it = Tunnel { domains: vec!["t.test".into()], ..http("web") };
+    assert!(url(&parse("domain=\"*.test\" KEY0").0, 0, &on_it).unwrap_err().contains("not granted"));
+    assert_eq!(url(&parse("domain=\"t.test\" KEY0").0, 0, &on_it).unwrap(), "https://t.test");
+}

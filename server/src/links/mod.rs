@@ -156,6 +156,14 @@ impl Link {
         }
     }
 
+    /// A stock client's link has a spool instead.
+    pub fn buffers(&self) -> Option<&Arc<window::Buffers>> {
+        match &self.transport {
+            Transport::Agent(opener, _) | Transport::Peer(opener, _) => Some(opener.buffers()),
+            Transport::Stock(_) => None,
+        }
+    }
+
     pub fn is_peer(&self) -> bool {
         matches!(self.transport, Transport::Peer(..))
     }
@@ -264,9 +272,7 @@ impl Link {
                     self.ping();
                 }
                 self.bindings().iter().for_each(|binding| binding.pool.sweep(pooled_for));
-                if let Transport::Agent(opener, _) | Transport::Peer(opener, _) = &self.transport {
-                    opener.buffers().refresh();
-                }
+                self.buffers().inspect(|buffers| buffers.refresh());
             }
             if was_doubtful != self.is_doubtful() {
                 was_doubtful = !was_doubtful;

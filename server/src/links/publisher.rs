@@ -17,6 +17,8 @@ use crate::state::Server;
 use crate::tally::Counted;
 
 const MAX_DOMAINS: usize = 100;
+/// Offers that a link may keep while their owner has no room, as during a reload or a handover.
+const MAX_UNCOUNTED: usize = 256;
 
 /// A tunnel's URL, or why it has none.
 pub type Outcome = Result<String, String>;
@@ -43,7 +45,7 @@ struct Offer {
     since: Instant,
     binding: Option<Arc<Binding>>,
     refusal: Option<String>,
-    _counted: Counted<OwnerId>,
+    counted: Option<Counted<OwnerId>>,
 }
 
 impl Admission {
@@ -85,14 +87,14 @@ impl Publisher {
     pub fn offer(&mut self, tunnel: Tunnel) -> Outcome {
         let id = tunnel.id;
         self.withdraw(id);
-        let most = self.server.settings.common.limits.max_tunnels_per_owner;
-        let counted = self.server.tunnels.add(self.owner().clone(), most, usize::MAX);
-        let counted = counted
-            .ok_or_else(|| format!("this owner already has {most} tunnels; see --max-tunnels-per-owner"))?;
+
         let mut offer =
-            Offer { since: ago(tunnel.age_ms), tunnel, binding: None, refusal: None, _counted: counted };
+            Offer { since: ago(tunnel.age_ms), tunnel, binding: None, refusal: None, counted: None };
         let outcome = self.bind(&mut offer);
-        self.offers.insert(id, Box::new(offer));
+        let uncounted = self.offers.values().filter(|offer| offer.counted.is_none());
+        if offer.counted.is_some() || uncounted.count() < MAX_UNCOUNTED {
+            self.offers.insert(id, Box::new(offer));
+        }
         outcome
     }
 
@@ -155,7 +157,7 @@ impl Publisher {
 
     /// The new binding goes in before the old goes out, so that names which both have see no gap.
     fn bind(&self, offer: &mut Offer) -> Outcome {
-        let named = self.name(&offer.tunnel);
+        let named = self.count(offer).and_then(|()| self.name(&offer.tunnel));
         if let (Ok((names, _)), Some(binding)) = (&named, &offer.binding)
             && *names == binding.names
         {
@@ -184,6 +186,15 @@ impl Publisher {
         }
         offer.refusal = bound.clone().err();
         bound.map(|binding| binding.names.url.clone())
+    }
+
+    fn count(&self, offer: &mut Offer) -> Result<(), String> {
+        let most = self.server.settings.common.limits.max_tunnels_per_owner;
+        if offer.counted.is_none() {
+            offer.counted = self.server.tunnels.add(self.owner().clone(), most, usize::MAX);
+        }
+        let refusal = || format!("this owner already has {most} tunnels; see --max-tunnels-per-owner");
+        offer.counted.as_ref().map(drop).ok_or_else(refusal)
     }
 
     fn name(&self, tunnel: &Tunnel) -> Result<(Names, Claim), String> {

@@ -87,7 +87,8 @@ impl Binding {
         if self.removed.load(SeqCst) || self.link.wire.closed().is_cancelled() {
             return Err(Refusal::Gone);
         }
-        if link_load > max_link_streams { Err(Refusal::Busy) } else { Ok(lease) }
+        // All owners share a peer's link. The peer applies the limit to each of their own.
+        if link_load > max_link_streams && !self.link.is_peer() { Err(Refusal::Busy) } else { Ok(lease) }
     }
 
     pub fn load(&self) -> usize {

@@ -49,6 +49,8 @@ struct Books {
     subscribers: HashMap<u64, control::Sender>,
     next_subscriber: u64,
     gone: VecDeque<(Instant, String)>,
+    /// Relayed bindings whose key another owner still holds, as when a peer reads new grants first.
+    contenders: HashMap<String, Vec<Arc<Binding>>>,
 }
 
 /// A peer's interest in this server's tunnels, until dropped.
@@ -87,17 +89,22 @@ impl Routes {
         self.books.lock().direct.get(&id).cloned()
     }
 
-    /// Returns false if another owner keeps one of its names. A relayed binding takes those that are free.
+    /// Returns false if another owner keeps one of its names. A relayed binding takes each once it is free.
     pub fn insert(&self, binding: &Arc<Binding>, claim: Claim) -> bool {
         let mut books = self.books.lock();
         let mut table = Table::clone(&self.snapshot.load());
         let mut elders = Vec::new();
         for key in &binding.names.routes {
             elders.extend(table.get(key).cloned());
-            if !table.insert(key, binding, claim) && claim != Claim::Relayed {
-                return false;
+            match (table.insert(key, binding, claim), claim) {
+                (true, _) => {}
+                (false, Claim::Relayed) => {
+                    books.contenders.entry(key.clone()).or_default().push(binding.clone())
+                }
+                (false, _) => return false,
             }
         }
+        binding.names.routes.iter().for_each(|key| books.admit_contenders(&mut table, key, None));
         // A newcomer often means that an older link has died unnoticed. A peer's view of one agent does not.
         for elder in elders.iter().flat_map(|route| &route.bindings) {
             let same_agent = elder.source.agent == binding.source.agent;
@@ -125,6 +132,7 @@ impl Routes {
             if table.remove(key, binding.id, now) {
                 books.gone.push_back((now, key.clone()));
             }
+            books.admit_contenders(&mut table, key, Some(binding.id));
         }
         self.expire(&mut books, &mut table);
         self.snapshot.store(Arc::new(table));
@@ -192,6 +200,15 @@ impl Routes {
 }
 
 impl Books {
+    fn admit_contenders(&mut self, table: &mut Table<Binding>, key: &str, withdrawn: Option<u64>) {
+        let Some(waiting) = self.contenders.get_mut(key) else { return };
+        waiting
+            .retain(|binding| Some(binding.id) != withdrawn && !table.insert(key, binding, Claim::Relayed));
+        if waiting.is_empty() {
+            self.contenders.remove(key);
+        }
+    }
+
     fn announce(&self, message: impl FnOnce() -> Message) {
         if !self.subscribers.is_empty() {
             let message = message();

@@ -45,7 +45,7 @@ impl<'a> Search<'a> {
     }
 
     async fn wait(&mut self, admits: &impl Admits) -> Result<Lease, Failure> {
-        let mut place: Option<Counted<String>> = None;
+        let mut place = None;
         loop {
             // Made before looking, so that a change in between is not missed.
             let changed = self.server.routes.changes(self.key).notified();
@@ -57,14 +57,20 @@ impl<'a> Search<'a> {
                 return Err(failure);
             };
             if place.is_none() {
-                let most = self.server.settings.common.limits.max_waiting;
-                let counted = self.server.waiting.add(self.key.to_owned(), most.div_ceil(4), most);
-                place = Some(counted.ok_or(Failure::Overloaded)?);
+                place = Some(self.take_place().ok_or(Failure::Overloaded)?);
             }
             let _ = tokio::time::timeout_at(deadline.min(Instant::now() + self.pause).into(), changed).await;
             self.pause = (self.pause * 2).min(LONGEST_PAUSE);
             self.refused.clear();
         }
+    }
+
+    /// A tunnel may have a quarter of the places, and an owner half. Unknown names count as one owner.
+    fn take_place(&self) -> Option<[Counted<String>; 2]> {
+        let (server, most) = (self.server, self.server.settings.common.limits.max_waiting);
+        let owner = server.routes.get(self.key).map(|route| route.owner.clone()).unwrap_or_default();
+        let by_tunnel = server.waiting.add(self.key.to_owned(), most.div_ceil(4), most)?;
+        Some([by_tunnel, server.waiting_by_owner.add(owner, most.div_ceil(2), most)?])
     }
 
     /// Notes that nothing reached the origin over this lease.
@@ -123,6 +129,7 @@ impl<'a> Search<'a> {
         if let (Some(denial), []) = (denial, admitted.as_slice()) {
             return Err(Setback(denial, None));
         }
+        let any_silent = admitted.iter().any(|binding| binding.link.wire.is_silent());
         loop {
             admitted.retain(|binding| !binding.link.wire.is_silent() && !self.has_refused(binding));
             let candidates: Vec<_> = admitted.iter().map(|binding| binding.candidate()).collect();
@@ -138,7 +145,11 @@ impl<'a> Search<'a> {
         let any = |wanted| self.refused.iter().any(|(_, refusal)| *refusal == wanted);
         Err(if any(Refusal::Origin) {
             let down_since = self.down_since.unwrap_or(since).min(since + waits.tunnel_wait);
-            Setback(Failure::OriginRefused, Some(down_since + waits.origin_wait))
+            // However long this origin has been down, a replica that is silent or has just left may return.
+            let missed_since =
+                if any_silent { Some(since) } else { route.left_at.map(|left| left.min(since)) };
+            let replica = missed_since.map(|missed| missed + waits.tunnel_wait);
+            Setback(Failure::OriginRefused, replica.max(Some(down_since + waits.origin_wait)))
         } else if any(Refusal::Timeout) {
             Setback(Failure::TooSlow, None)
         } else if any(Refusal::Busy) {

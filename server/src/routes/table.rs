@@ -17,6 +17,8 @@ pub struct Route<B> {
     pub bindings: Vec<Arc<B>>,
     /// When the last binding went.
     pub gone_at: Option<Instant>,
+    /// When any last did.
+    pub left_at: Option<Instant>,
     /// The newest binding wants TLS left alone. It outlasts the binding, as the route does.
     pub passthrough: bool,
 }
@@ -57,15 +59,15 @@ impl<B: Bound> Table<B> {
 
     /// Returns false if the key stays with another owner.
     pub fn insert(&mut self, key: &str, binding: &Arc<B>, claim: Claim) -> bool {
-        let mut bindings = match (self.get(key), claim) {
-            (Some(route), _) if route.owner == binding.owner() => route.bindings.clone(),
+        let (mut bindings, left_at) = match (self.get(key), claim) {
+            (Some(route), _) if route.owner == binding.owner() => (route.bindings.clone(), route.left_at),
             (Some(route), Claim::Relayed) if !route.bindings.is_empty() => return false,
             (Some(_), Claim::FirstCome) => return false,
-            _ => Vec::new(),
+            _ => (Vec::new(), None),
         };
         bindings.push(binding.clone());
         let (owner, passthrough) = (binding.owner().to_owned(), binding.is_passthrough());
-        self.0.insert(key.into(), Arc::new(Route { owner, bindings, gone_at: None, passthrough }));
+        self.0.insert(key.into(), Arc::new(Route { owner, bindings, gone_at: None, left_at, passthrough }));
         true
     }
 
@@ -79,7 +81,13 @@ impl<B: Bound> Table<B> {
         let gone_at = bindings.is_empty().then_some(now);
         self.0.insert(
             key.into(),
-            Arc::new(Route { owner: route.owner.clone(), bindings, gone_at, passthrough }),
+            Arc::new(Route {
+                owner: route.owner.clone(),
+                bindings,
+                gone_at,
+                left_at: Some(now),
+                passthrough,
+            }),
         );
         gone_at.is_some()
     }

@@ -81,7 +81,7 @@ impl Opener {
         Ok(Stream::asked(send, answer, self.buffers.clone()))
     }
 
-    pub fn buffers(&self) -> &Buffers {
+    pub fn buffers(&self) -> &Arc<Buffers> {
         &self.buffers
     }
 }

@@ -44,21 +44,50 @@ pub struct Buffers {
     streams: Mutex<HashMap<StreamId, FlowControl>>,
     /// As last measured.
     used: AtomicUsize,
+    charged: AtomicUsize,
     arrived: AtomicUsize,
+}
+
+/// Bytes from a link that wait outside its streams, counted until this is dropped.
+pub struct Charge<'a>(&'a Buffers, usize);
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.0.charged.fetch_sub(self.1, Relaxed);
+        self.0.shared.used.fetch_sub(self.1, Relaxed);
+    }
 }
 
 impl Buffers {
     pub fn new(limit: usize, shared: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { limit, shared, streams: Mutex::default(), used: 0.into(), arrived: 0.into() })
+        Arc::new(Self {
+            limit,
+            shared,
+            streams: Mutex::default(),
+            used: 0.into(),
+            charged: 0.into(),
+            arrived: 0.into(),
+        })
     }
 
     /// Whether new streams should be refused. When the process is short, links that hold little are spared.
     pub fn is_full(&self) -> bool {
-        let full = || self.free() == 0 && self.used.load(Relaxed) >= self.limit.min(INITIAL as usize);
+        let full = || self.free() == 0 && self.held() >= self.limit.min(INITIAL as usize);
         full() && {
             self.measure();
             full()
         }
+    }
+
+    pub fn charge(&self, bytes: usize) -> Charge<'_> {
+        self.charged.fetch_add(bytes, Relaxed);
+        self.shared.used.fetch_add(bytes, Relaxed);
+        Charge(self, bytes)
+    }
+
+    /// Whether the link or the process holds more than twice its limit.
+    pub fn is_overrun(&self) -> bool {
+        self.held() / 2 > self.limit || self.shared.used() / 2 > self.shared.limit
     }
 
     /// Brings the count up to date, for a link on which nothing more arrives.
@@ -90,8 +119,12 @@ impl Buffers {
         holders
     }
 
+    fn held(&self) -> usize {
+        self.used.load(Relaxed) + self.charged.load(Relaxed)
+    }
+
     fn free(&self) -> usize {
-        let link = self.limit.saturating_sub(self.used.load(Relaxed));
+        let link = self.limit.saturating_sub(self.held());
         link.min(self.shared.limit.saturating_sub(self.shared.used()))
     }
 }

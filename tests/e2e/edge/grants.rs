@@ -183,3 +183,30 @@ async fn any_key_gets_in_only_by_choice_and_then_with_no_grant() {
         assert_eq!(url.unwrap(), format!("http://{host}"));
     }
 }
+
+#[tokio::test]
+async fn a_name_that_changes_owner_follows_through_a_peer_that_reads_the_file_later() {
+    let (site, first, second) =
+        (Site::new().await, Origin::start().await, Origin::named("second").start().await);
+    let heir = site.new_key("heir");
+    let lines = |old: &str, new: &str| format!("{old}{}\n{new}{}\n", site.key.line(), heir.line());
+    site.write("authorized_keys", lines("name=web ", ""));
+    let late = site.write("late", lines("name=web ", ""));
+    let green =
+        site.server("green").relay().args(["--authorized-keys".as_ref(), late.as_os_str()]).start().await;
+    let blue = site.server("blue").relay().start().await;
+    let _old = site.agent().tunnel("web", &first).start().await;
+    let _new = site.agent().key(&heir).server(blue.ssh).tunnel("web", &second).start().await;
+    let moves = async |server: &Server| {
+        let is_heirs = |reply: Reply| reply.status == 200 && reply.echo().origin == "second";
+        until("the name moves", async || is_heirs(server.visit("web.t.test").get("/").await)).await;
+    };
+
+    site.write("authorized_keys", lines("", "name=web "));
+    moves(&blue).await;
+    // Announcements keep their order, so green has heard of the move once it knows this.
+    let _marker = site.agent().server(blue.ssh).tunnel("marker", &first).start().await;
+    green.visit(site.host("marker")).served().await;
+    site.write("late", lines("", "name=web "));
+    moves(&green).await;
+}

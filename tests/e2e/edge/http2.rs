@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
-use hyper::body::Incoming;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -18,13 +18,20 @@ use super::stage::*;
 use crate::harness::*;
 
 /// An origin that speaks only HTTP/2. It mirrors body and trailers, and tells the URI that it was asked for.
+/// `/endless` never ends.
 pub async fn h2_origin(leaf: Option<&Leaf>) -> (Task, SocketAddr) {
     async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let mirror = hyper::service::service_fn(async |request: Request<Incoming>| {
             let te = request.headers().get("te").cloned().unwrap_or("none".parse().unwrap());
             let response = Response::builder().header("x-uri", request.uri().to_string()).header("x-te", te);
             let response = response.header("set-cookie", "a=1").header("set-cookie", "b=2");
-            Ok::<_, Infallible>(response.body(request.into_body()).unwrap())
+            let content = if request.uri().path() == "/endless" {
+                let piece = || Ok(Frame::data(Bytes::from_static(&[0; 1 << 14])));
+                StreamBody::new(futures_util::stream::repeat_with(piece)).boxed_unsync()
+            } else {
+                request.into_body().boxed_unsync()
+            };
+            Ok::<_, Infallible>(response.body(content).unwrap())
         });
         let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         let _ = builder.serve_connection(TokioIo::new(socket), mirror).await;
@@ -176,4 +183,56 @@ async fn a_visitor_moves_to_the_new_colour_with_no_failed_request_while_its_down
     assert!(download.into_body().collect().await.unwrap().to_bytes() == pattern(0, 100_000));
     old.closed().await;
     until("blue has no visitor left", async || stage.blue.status().await.keep_alive_visitors == 0).await;
+}
+
+#[tokio::test]
+async fn a_stall_ends_only_its_own_stream_however_busy_or_quiet_the_others_are() {
+    let origin = Origin::start().await;
+    let Scene { server, visitor, .. } = &Scene::with(&origin, &["--stall-timeout=1s"]).await;
+    let h2 = H2::over(connect(server.http).await).await;
+    let begin =
+        async |path| h2.begin(H2::request("GET", &visitor.host, path).body(body("")).unwrap()).await.unwrap();
+    let (quiet, stalled) = (begin("/bytes/1000?hold").await, begin("/endless").await);
+    until("the stalled stream ends", async || {
+        h2.get(&visitor.host, "/").await.echo();
+        server.status().await.open_streams == 1
+    })
+    .await;
+    assert!(within("it shows as cut", stalled.into_body().collect()).await.is_err());
+    origin.release();
+    assert!(quiet.into_body().collect().await.unwrap().to_bytes() == pattern(0, 1000));
+}
+
+#[tokio::test]
+async fn what_an_http2_origin_sends_for_slow_visitors_counts_against_the_buffer() {
+    let (_origin, address) = h2_origin(None).await;
+    let Scene { server, visitor, .. } =
+        &Scene::with(format!("h2c://{address}"), &["--max-link-buffer=2MiB"]).await;
+    let mut stalled = Vec::new();
+    for _ in 0..20 {
+        stalled.push(visitor.raw("GET /endless", "Connection: close\r\n").await);
+    }
+    until("the link is full", async || visitor.get("/").await.error() == (503, "overloaded")).await;
+    until("only twice the limit is held", async || server.status().await.open_streams <= 4).await;
+    drop(stalled);
+    server.carries(0).await;
+    visitor.served().await;
+}
+
+#[tokio::test]
+async fn a_post_does_not_take_a_shared_connection_on_a_link_that_has_died() {
+    let (_origin, address) = h2_origin(None).await;
+    let origin = format!("h2c://{address}");
+    let (Scene { site, server, visitor, .. }, network) = &Scene::over_network(&origin, |_| {}).await;
+    let _replica = site.agent().server(server.ssh).tunnel("web", &origin).start().await;
+    // Equals take turns, so each link now has a connection to share.
+    for _ in 0..10 {
+        assert_eq!(visitor.post("/", "x").await.text(), "x");
+    }
+    network.blackhole();
+    // Long enough for the link to be no longer fresh, but it is not yet known to be silent.
+    tokio::time::sleep(secs(1)).await;
+    for reply in futures_util::future::join_all((0..4).map(|_| visitor.post("/", "x"))).await {
+        assert_eq!((reply.status, reply.text()), (200, "x".into()));
+    }
 }

@@ -194,3 +194,57 @@ async fn a_rate_is_the_lower_of_the_tunnels_and_the_servers_and_spares_other_tun
         server.visit(stage.site.host("low")).served().await;
     }
 }
+
+#[tokio::test]
+async fn one_owners_streams_leave_a_peers_link_open_to_others() {
+    let (stage, origin) = (Stage::new(&["--max-link-streams=2"]).await, Origin::start().await);
+    let (_neighbour, other) = neighbour(&stage.site, &stage.green, &origin).await;
+    let _agent = stage.publish(stage.site.agent().tunnel("web", &origin)).await;
+    let visitor = stage.green.visit(stage.site.host("web"));
+    let _held = [visitor.upgrade().await, visitor.upgrade().await];
+    assert_eq!(visitor.get("/").await.error(), (503, "overloaded"));
+    other.echo().await;
+}
+
+#[tokio::test]
+async fn one_owners_tunnels_cannot_take_every_waiting_place() {
+    let (site, mut origin) = (Site::new().await, Origin::start().await);
+    let server = site.server("blue").args(["--max-waiting=4", "--origin-wait=60s"]).start().await;
+    let names = ["a", "b", "c", "d"];
+    let _agent = names.iter().fold(site.agent(), |agent, name| agent.tunnel(name, &origin)).start().await;
+    let (_neighbour, other) = neighbour(&site, &server, &origin).await;
+    origin.stop().await;
+    let crowd = names.map(|name| server.visit(site.host(name)).begin_get("/"));
+    until("two are turned away", async || crowd.iter().filter(|it| it.is_finished()).count() == 2).await;
+    let waiting = other.begin_get("/");
+    server.carries(3).await;
+    origin.resume().await;
+    waiting.join().await.unwrap().echo();
+}
+
+#[tokio::test]
+async fn a_tunnel_that_was_over_its_owners_limit_is_published_once_there_is_room() {
+    let (old, new) = (Origin::start().await, Origin::named("new").start().await);
+    let Scene { site, agent, visitor, .. } = &Scene::with(&old, &["--max-tunnels-per-owner=1"]).await;
+    let successor = site.agent().tunnel("web", &new).spawn().await;
+    successor.logged("--max-tunnels-per-owner").await;
+    agent.stop().await;
+    assert_eq!(visitor.served().await.echo().origin, "new");
+}
+
+#[tokio::test]
+async fn tcp_and_upgraded_streams_end_when_stalled_but_not_when_quiet() {
+    let (site, origin, port) = (Site::new().await, Origin::start().await, free_address());
+    site.grant(&format!("port=\"{}\"", port.port()));
+    let server = site.server("blue").args(["--stall-timeout=1s"]).start().await;
+    let _agent = site.agent().tunnel("web", &origin).tunnel("raw", format!("tcp://{origin}")).start().await;
+    let visitor = server.visit(site.host("web"));
+    let mut quiet = visitor.websocket().await;
+    let _stalled = Visitor::new(port, "any").raw("GET /endless", "").await;
+    // The origin echoes this, and nobody reads it.
+    let mut upgraded = visitor.upgrade().await;
+    within("the upgraded stream is cut", async { while upgraded.write_all(&[0; 1 << 16]).await.is_ok() {} })
+        .await;
+    server.carries(1).await;
+    echoes(&mut quiet, "still here").await;
+}

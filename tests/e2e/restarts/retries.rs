@@ -155,3 +155,42 @@ async fn waiting_uploads_fill_no_memory_and_a_visitor_who_left_is_not_sent() {
     visitor.echo().await;
     assert_eq!(origin.requests(), uploads.len() + 1);
 }
+
+#[tokio::test]
+async fn a_short_body_of_unknown_length_can_be_sent_again() {
+    let (origin, address) = listen().await;
+    let scene = Scene::of(address).await;
+    let mut visitor = scene.visitor.raw("PUT /", "Transfer-Encoding: chunked\r\n").await;
+    visitor.write_all(b"5\r\nwhole\r\n0\r\n\r\n").await.unwrap();
+    for answer in ["", "HTTP/1.1 204 No Content\r\n\r\n"] {
+        let (mut socket, _) = next_request(&origin).await;
+        assert_eq!(read_until(&mut socket, "0\r\n\r\n").await, "5\r\nwhole\r\n0\r\n\r\n");
+        socket.write_all(answer.as_bytes()).await.unwrap();
+    }
+    assert!(read_head(&mut visitor).await.starts_with("HTTP/1.1 204"));
+}
+
+#[tokio::test]
+async fn a_replica_whose_origin_is_long_dead_does_not_end_the_wait_for_a_sound_one() {
+    let origin = Origin::start().await;
+    let args = ["--origin-wait=0s", "--tunnel-wait=60s"];
+    let Scene { site, server, visitor, .. } = &Scene::with(free_address(), &args).await;
+    assert_eq!(visitor.get("/").await.error(), (502, "origin-refused"));
+    site.agent().tunnel("web", &origin).start().await.stop().await;
+    server.holds(1).await;
+    let waiting = visitor.begin_get("/");
+    server.carries(1).await;
+    let _successor = site.agent().tunnel("web", &origin).start().await;
+    waiting.join().await.unwrap().echo();
+}
+
+#[tokio::test]
+async fn an_origin_that_ignores_dials_fails_fast_after_the_first() {
+    let (site, (_mute, mute)) = (Site::new().await, listen().await);
+    let ca = site.write("ca.pem", Authority::new().pem());
+    let server = site.server("blue").args(["--origin-wait=0s"]).start().await;
+    let _agent = site.agent().tunnel("web", format!("https://{mute},ca={}", ca.display())).start().await;
+    let visitor = server.visit(site.host("web"));
+    assert_eq!(visitor.get("/").await.error(), (504, "too-slow"));
+    assert_eq!(visitor.get("/").await.error(), (502, "origin-refused"));
+}

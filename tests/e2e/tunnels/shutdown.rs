@@ -121,3 +121,16 @@ async fn ctrl_c_ends_an_agent_that_has_a_stream_or_has_no_server() {
         assert!(agent.exited().await.code().is_some());
     }
 }
+
+#[tokio::test]
+async fn a_load_balancers_checks_do_not_keep_a_draining_server_alive() {
+    let origin = Origin::start().await;
+    let Scene { server, .. } = &Scene::with(&origin, &["--drain-quiet", "3s"]).await;
+    server.begin_drain().await;
+    until("it stops listening", async || {
+        sleep(millis(200)).await;
+        TcpStream::connect(server.http).await.is_err()
+    })
+    .await;
+    assert!(server.exited().await.success());
+}
