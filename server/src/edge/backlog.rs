@@ -7,18 +7,20 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
 use tealway_shared::link::window::Buffers;
 use tealway_shared::pipe::CHUNK;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::body::Body;
 use super::pool::H2_STREAM_WINDOW;
 use super::visit::Visit;
 
+/// A visitor who keeps up may still have to wait for its turn on the thread.
+const BEHIND_AFTER: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// Charges `buffers` a window while the visitor is behind. New requests are refused at the limit, so only
@@ -34,9 +36,9 @@ pub(super) fn counted(mut body: Body, buffers: Arc<Buffers>, visit: Arc<Visit>) 
         let passing = async {
             while let Some(frame) = body.frame().await {
                 let mut sending = pin!(visitor.send(frame?));
-                if sending.as_mut().now_or_never().is_none() {
+                if timeout(BEHIND_AFTER, &mut sending).await.is_err() {
                     let _charge = buffers.charge(most(&body));
-                    while tokio::time::timeout(LOOK_EVERY, &mut sending).await.is_err() {
+                    while timeout(LOOK_EVERY, &mut sending).await.is_err() {
                         if buffers.is_overrun() {
                             visit.cut_response();
                             return Err("too much waits for slow visitors".into());

@@ -208,6 +208,18 @@ async fn what_an_http2_origin_sends_for_slow_visitors_counts_against_the_buffer(
     let (_origin, address) = h2_origin(None).await;
     let Scene { server, visitor, .. } =
         &Scene::with(format!("h2c://{address}"), &["--max-link-buffer=2MiB"]).await;
+    let h2 = H2::over(connect(server.http).await).await;
+    // Short calls of unknown length, however many, are not slow.
+    let calls = async |_| {
+        for _ in 0..10 {
+            let pieces = ["a", "b", "c"].map(|piece| Ok(Frame::data(Bytes::from(piece))));
+            let content = StreamBody::new(futures_util::stream::iter(pieces)).boxed_unsync();
+            let reply = h2.send(H2::request("POST", &visitor.host, "/").body(content).unwrap()).await;
+            assert_eq!(reply.unwrap().text(), "abc");
+        }
+    };
+    futures_util::future::join_all((0..50).map(calls)).await;
+
     let mut stalled = Vec::new();
     for _ in 0..20 {
         stalled.push(visitor.raw("GET /endless", "Connection: close\r\n").await);
