@@ -10,7 +10,7 @@ use super::*;
 
 #[tokio::test]
 #[ignore = "needs ssh"]
-async fn it_prints_the_agents_url_and_stays_until_ctrl_c() {
+async fn it_prints_the_agents_url_and_stays_until_stopped() {
     let mut stage = Stage::start(&[], &[]).await;
     let Stage { visitor, ssh, server, site, origin } = &mut stage;
     let line = ssh.printed("web ").await;
@@ -20,7 +20,8 @@ async fn it_prints_the_agents_url_and_stays_until_ctrl_c() {
     echoes(&mut visitor.websocket().await, "through ssh").await;
     assert!(ssh.is_running());
 
-    ssh.signal(Signal::INT);
+    // Not SIGINT: a shell starts background jobs with it ignored, and ssh keeps it so.
+    ssh.signal(Signal::TERM);
     server.holds(0).await;
     let agent = site.agent().tunnel("web", &origin).start().await;
     assert_eq!(line, format!("web {}", agent.url("web").await));
