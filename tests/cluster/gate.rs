@@ -11,8 +11,9 @@ use crate::release::*;
 async fn a_closed_gate_changes_nothing_and_relay_serves_what_an_override_leaves_behind() {
     let (release, origin) = (Release::install("gate", &[]).await, Origin::start().await);
     let blue = release.address("tealway-blue", 2222).await;
-    let agent = release.site.agent().server(blue).args(["--label", "laptop"]).tunnel("web", &origin);
-    let agent = agent.start().await;
+    // Its second address is dead. With none it would be single-homed, and the gate would not wait for it.
+    let agent = release.pin(release.site.agent().server(blue).server(free_address())).await;
+    let agent = agent.args(["--label", "laptop"]).tunnel("web", &origin).start().await;
     let (url, load) = (agent.url("web").await, Load::start(release.visitor().await, &origin.ledger));
     let lacks_one = |status: &Status| status.gate.as_ref().is_some_and(|gate| gate.missing.count == 1);
     let before = release.when("the tunnel is too old to be excused", lacks_one).await;

@@ -108,7 +108,7 @@ impl Release {
         self.when("both colours hold the tunnel", held).await
     }
 
-    /// An agent inside the cluster's DNS, pinned to the key that the controller made.
+    /// An agent inside the cluster's DNS.
     pub async fn agent(&self, origin: &Origin) -> Agent {
         self.start(self.agent_by_dns("tealway-agents").await, origin).await
     }
@@ -120,10 +120,15 @@ impl Release {
         self.start(self.site.agent().server(blue).server(green), origin).await
     }
 
-    async fn start(&self, agent: AgentBuilder<'_>, origin: &Origin) -> Agent {
+    /// Pins the key that the controller made.
+    pub async fn pin<'a>(&self, agent: AgentBuilder<'a>) -> AgentBuilder<'a> {
         let secret = self.get("secret/tealway-keys").await;
         let host_key = secret["metadata"]["annotations"]["tealway/host-key"].as_str().unwrap();
-        let agent = agent.args(["--host-key", host_key]).tunnel("web", origin).start().await;
+        agent.args(["--host-key", host_key])
+    }
+
+    async fn start(&self, agent: AgentBuilder<'_>, origin: &Origin) -> Agent {
+        let agent = self.pin(agent).await.tunnel("web", origin).start().await;
         self.dual_homed().await;
         agent
     }
