@@ -55,6 +55,32 @@ async fn upgrade_rollback_and_uninstall() {
 
 #[tokio::test]
 #[ignore = "needs a cluster"]
+async fn a_new_installation_waits_for_colours_that_are_still_being_deleted() {
+    let (release, origin) = (Release::install("again", &[]).await, Origin::start().await);
+    let _agent = release.agent(&origin).await;
+    let socket = release.visitor().await.websocket().await;
+    let values =
+        release.site.write("again.json", release.helm(&["get", "values", "tealway", "-ojson"]).await);
+
+    release.helm(&["uninstall", "tealway", "--cascade", "foreground"]).await;
+    comes_true("the chart's own objects are gone", async || {
+        release.names("all,podtemplates", "app.kubernetes.io/managed-by=Helm").await.is_empty()
+    })
+    .await;
+    let install = ["install", "tealway", &k8s("chart"), "--values", values.to_str().unwrap()];
+    release.helm(&[&install[..], &["--set", &image_values(&image(1))]].concat()).await;
+    let waits = |status: &Status| status.problem.as_ref().is_some_and(|why| why.contains("being deleted"));
+    release.when("the controller says what it waits for", waits).await;
+
+    drop(socket);
+    let runs_new =
+        |status: &Status| is_steady(status) && status.colours.iter().all(|c| c.version == image(1));
+    let status = release.when("both colours run the new image", runs_new).await;
+    assert!(status.outcomes.is_empty(), "{:?}", status.outcomes);
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster"]
 async fn a_version_that_cannot_start_leaves_traffic_alone_and_says_why() {
     // Pods that never start are peers too, and are not worth waiting for.
     let (release, origin) =

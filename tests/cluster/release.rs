@@ -66,8 +66,8 @@ impl Release {
         release
     }
 
-    pub async fn helm(&self, args: &[&str]) {
-        finished(self.program("helm").args(args).spawn()).await.success();
+    pub async fn helm(&self, args: &[&str]) -> String {
+        finished(self.program("helm").args(args).spawn()).await.success()
     }
 
     pub async fn helm_upgrade(&self, values: &str) {

@@ -186,15 +186,15 @@ impl Kubernetes {
         self.services.get(name).with_context(|| format!("there is no Service {name}; apply the chart again"))
     }
 
+    /// One that is being deleted makes no more pods, and may be left from an earlier installation.
     fn deployment(&self, colour: &str) -> Option<Arc<Deployment>> {
-        self.deployments.get(&self.cluster.name(colour))
+        self.deployments.get(&self.cluster.name(colour)).filter(|found| !is_being_deleted(&**found))
     }
 
     /// As the controlling owner, or a retired pod would block `kubectl drain`.
     fn owner(&self) -> Result<OwnerReference> {
         let name = &self.cluster.release;
-        let template =
-            self.templates.get(name).filter(|template| template.metadata.deletion_timestamp.is_none());
+        let template = self.templates.get(name).filter(|template| !is_being_deleted(&**template));
         let owner = template.and_then(|template| template.owner_ref(&()));
         let owner =
             owner.with_context(|| format!("there is no PodTemplate {name}; apply the chart again"))?;
@@ -241,6 +241,10 @@ impl Kubernetes {
     async fn create(&self, colour: &str, template: Value) -> Result<Deployment> {
         let replicas = self.declared().map_or(1, |declared| declared.replicas);
         let (name, live) = (self.cluster.name(colour), labels::of_live(&self.cluster.release, Some(colour)));
+        ensure!(
+            self.deployments.get(&name).is_none(),
+            "the former {name} is still being deleted, until its servers have drained"
+        );
         let metadata = ObjectMeta {
             labels: Some(live.clone()),
             annotations: Some([(REPLICAS.into(), replicas.to_string())].into()),
@@ -343,6 +347,10 @@ impl Backend for Kubernetes {
             self.events.publish(service.object_ref(&()), event);
         }
     }
+}
+
+fn is_being_deleted(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
 }
 
 fn replicas(deployment: &Deployment) -> i32 {
