@@ -36,7 +36,7 @@ pub struct Peers {
     /// By instance.
     links: Mutex<BTreeMap<String, Arc<Link>>>,
     heard: AtomicBool,
-    patience_ends: Mutex<Instant>,
+    patience_ends: Instant,
 }
 
 /// Where peers are said to be.
@@ -48,6 +48,8 @@ struct Book {
     siblings: Option<BTreeSet<SocketAddr>>,
     /// Peers that have dialled this server, with how many links each.
     callers: BTreeMap<SocketAddr, usize>,
+    /// Addresses that have shown the host key.
+    proven: BTreeSet<SocketAddr>,
     /// Addresses whose tunnels have all been heard.
     synced: BTreeSet<SocketAddr>,
 }
@@ -63,6 +65,15 @@ impl Book {
     fn wanted(&self) -> BTreeSet<SocketAddr> {
         self.expected().chain(self.callers.keys()).copied().collect()
     }
+
+    /// Whether the server may be ready, given by how much `--peer-wait` has passed, if it has.
+    fn is_enough(&self, overdue: Option<Duration>) -> bool {
+        let known = self.listed.is_some() && self.siblings.is_some();
+        // A peer that has proved itself is only slow, and its tunnels are worth one more wait.
+        let grace = if self.proven.is_subset(&self.synced) { Duration::ZERO } else { DIAL_TIMEOUT };
+        let all = known && self.expected().all(|address| self.synced.contains(address));
+        all || overdue.is_some_and(|overdue| overdue >= grace)
+    }
 }
 
 impl Peers {
@@ -72,17 +83,13 @@ impl Peers {
             siblings: (!settings.handoff).then(BTreeSet::new),
             ..Book::default()
         };
-        let patience_ends = Mutex::new(Instant::now() + settings.common.waits.peer_wait);
+        let patience_ends = Instant::now() + settings.common.waits.peer_wait;
         Self { book: watch::Sender::new(book), links: Mutex::default(), heard: false.into(), patience_ends }
     }
 
     /// Once true it stays so: a peer that appears later must not take this server out of service.
     pub fn have_been_heard(&self) -> bool {
-        let book = self.book.borrow();
-        let all = book.listed.is_some()
-            && book.siblings.is_some()
-            && book.expected().all(|a| book.synced.contains(a));
-        if all || Instant::now() >= *self.patience_ends.lock() {
+        if self.book.borrow().is_enough(Instant::now().checked_duration_since(self.patience_ends)) {
             self.heard.store(true, Relaxed);
         }
         self.heard.load(Relaxed)
@@ -187,7 +194,10 @@ async fn keep_one(server: Arc<Server>, address: SocketAddr, ssh_port: u16) {
             tokio::time::timeout(pause, book.wait_for(|book| !called && book.callers.contains_key(&address)))
                 .await;
     }
-    server.peers.book.send_modify(|book| _ = book.synced.remove(&address));
+    server.peers.book.send_modify(|book| {
+        book.proven.remove(&address);
+        book.synced.remove(&address);
+    });
 }
 
 async fn dial(server: &Server, address: SocketAddr, ssh_port: u16) -> Result<Dialled> {
@@ -200,9 +210,7 @@ async fn dial(server: &Server, address: SocketAddr, ssh_port: u16) -> Result<Dia
     let shared = fingerprints.iter().position(|key| *key == session.host_key);
     let shared =
         shared.with_context(|| format!("its host key {} is not one of this server's", session.host_key))?;
-    // A peer that has proved itself is only slow, and its tunnels are worth one more wait.
-    let waits = &server.settings.common.waits;
-    *server.peers.patience_ends.lock() = server.started + waits.peer_wait + DIAL_TIMEOUT;
+    server.peers.book.send_if_modified(|book| book.proven.insert(address));
     ensure!(
         session.log_in(PEER_USER, server.host_keys[shared].clone(), None).await?,
         "it refused the host key"
@@ -308,4 +316,21 @@ fn relayed(server: &Server, link: &Arc<Link>, mut tunnel: Tunnel) -> Option<Arc<
         Source { owner: relayed.owner, agent: relayed.agent_instance, started: ago(relayed.agent_uptime_ms) };
     let (names, offered) = (Names { routes: relayed.routes, url: relayed.url }, ago(tunnel.age_ms));
     Some(Binding::new(link.clone(), tunnel, source, names, offered))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_dns_only_a_peer_that_is_still_answering_prolongs_the_wait() {
+        let peer = SocketAddr::from(([127, 0, 0, 1], 2222));
+        let mut book = Book { siblings: Some([].into()), proven: [peer].into(), ..Book::default() };
+        assert!(!book.is_enough(Some(Duration::ZERO)));
+        assert!(book.is_enough(Some(DIAL_TIMEOUT)));
+
+        book.synced.insert(peer);
+        assert!(!book.is_enough(None));
+        assert!(book.is_enough(Some(Duration::ZERO)));
+    }
 }
