@@ -8,9 +8,18 @@ set -euo pipefail
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 commit=$(git -C "$checkout" rev-parse HEAD)
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$work/target}
 cd "$work"
+
+# Cargo takes our crates in one checkout for those in another, and would install a stale build.
+forget_own_crates() {
+  for profile in dev release; do
+    cargo clean --quiet --manifest-path "$checkout/Cargo.toml" --profile "$profile" \
+      --package=tealway{,-agent,-rollout,-server,-shared}
+  done
+}
+trap 'forget_own_crates; rm -rf "$work"' EXIT
+forget_own_crates
 
 runs_the_demo() {
   local binary=$work/$1/bin/tealway
@@ -26,6 +35,7 @@ runs_the_demo from-git
 # Only the packaged files are left, so one that a crate embeds and does not ship fails the build.
 (cd source && cargo package --workspace --locked --no-verify --target-dir "$work/packaged")
 rm -rf source
+forget_own_crates
 mkdir crates
 for crate in packaged/package/*.crate; do tar -xzf "$crate" -C crates; done
 # The libraries come from beside it, as they would from a registry.
